@@ -1,6 +1,7 @@
 """Every use of a private torch name, so that a new torch release has one file to break."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,19 @@ def is_plain_eager() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_tracing()
     )
+
+
+def lookalike_check(*tensors: torch.Tensor) -> Callable[..., bool]:
+    """A test that other tensors differ from these only in their values, and that `is_plain_eager` still holds.
+
+    One call into torch compares types, dtypes, devices, shapes, strides, `requires_grad` and dispatch keys, which show
+    transforms, tracers and lazy tensors. It refuses a tensor that is given twice.
+    """
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    check, forward_ad = guards.check, torch.autograd.forward_ad
+    if torch._C._len_torch_dispatch_stack():  # all modes have the same key
+        return lambda *others: check(*others) and is_plain_eager()
+    return lambda *others: check(*others) and forward_ad._current_level < 0
 
 
 class TransparentMode(TorchDispatchMode):

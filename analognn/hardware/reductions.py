@@ -79,7 +79,7 @@ def _sums(terms: Terms, *tensors: Tensor) -> tuple[float, float] | None:
         return None
     first, second = lead.new_empty(()), lead.new_empty(())
     done = _kernel(terms, len(tensors), lead.dtype).run([*tensors, first, second], (), ())
-    return (first.item(), second.item()) if done else None
+    return (first.item(), second.item()) if done is not None else None
 
 
 @cache

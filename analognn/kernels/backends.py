@@ -6,14 +6,16 @@ import functools
 import importlib
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from analognn._torch_private import has_memory
-from analognn.kernels.loop import MAX_TENSORS, Launch, Loop, Unsupported
+from analognn.kernels.loop import MAX_TENSORS, Launch, Loop, Prepare, Unsupported
 
 _MODULES = {"numba": "analognn.kernels.cpu.launch", "triton": "analognn.kernels.cuda.launch"}
 _PLAIN = (Tensor, nn.Parameter)
+_MAX_LAYOUTS = 256
 _warned: set[str] = set()
 
 
@@ -26,29 +28,35 @@ class Kernel:
     def __init__(self, loop: Loop, backend: str) -> None:
         self.backend = backend
         self.obstacle = ""
-        self._launch: Launch | None = None
+        self._prepare: Prepare | None = None
+        self._launches: dict[tuple[Any, ...], Launch] = {}
         try:
             if len(loop.inputs) + len(loop.outputs) > MAX_TENSORS:
                 raise Unsupported(f"a kernel takes at most {MAX_TENSORS} tensors")
-            self._launch = importlib.import_module(_MODULES[backend]).build(loop)
+            self._prepare = importlib.import_module(_MODULES[backend]).build(loop)
         except Unsupported as error:
             self.obstacle = str(error)
         except Exception as error:
             self._fail(error)
 
-    def run(self, tensors: Sequence[Tensor], numbers: Sequence[float], keys: Sequence[int]) -> bool:
-        """False if the caller must use torch instead."""
-        if self._launch is None:
-            return False
+    def run(self, tensors: Sequence[Tensor], numbers: Sequence[float], keys: Sequence[int]) -> Launch | None:
+        """Returns the launch that ran, which suits all tensors like these, or None if the caller must use torch."""
+        if self._prepare is None:
+            return None
+        layout = (tensors[0].is_cpu, *[(tensor.shape, tensor.stride()) for tensor in tensors])
         try:
-            self._launch(tensors, numbers, keys)
+            if (launch := self._launches.get(layout)) is None:
+                if len(self._launches) >= _MAX_LAYOUTS:
+                    self._launches.clear()
+                launch = self._launches[layout] = self._prepare(tensors)
+            launch(tensors, numbers, keys)
         except Exception as error:  # Triton compiles at the first launch
             self._fail(error)
-            return False
-        return True
+            return None
+        return launch
 
     def _fail(self, error: Exception) -> None:
-        self._launch = None
+        self._prepare = None
         detail = f"{type(error).__name__}: {str(error).strip()[:300]}"
         self.obstacle = f"its {self.backend} kernel failed to build ({' '.join(detail.split())})"
         if self.backend not in _warned:

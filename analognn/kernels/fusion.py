@@ -48,9 +48,9 @@ def names_taken(items: Sequence[Item]) -> frozenset[str] | None:
     return None if None in names else frozenset().union(*filter(None, names))
 
 
-def join(items: Sequence[Item], traces: Sequence[Trace], dtype: torch.dtype) -> Node:
-    """The slots for numbers, tensors and draws follow one another in the order of the traces."""
-    return _join(_outline(items, iter(traces)), dtype)
+def join(items: Sequence[Item], traces: Sequence[Trace], slots: tuple[int, ...], dtype: torch.dtype) -> Node:
+    """Numbers, tensors and draws follow one another in the order of the traces. `slots` places the tensors."""
+    return _join(_outline(items, iter(traces)), slots, dtype)
 
 
 def _outline(items: Sequence[Item], traces: Iterator[Trace]) -> tuple[Any, ...]:
@@ -66,21 +66,21 @@ def _outline(items: Sequence[Item], traces: Iterator[Trace]) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _join(outline: tuple[Any, ...], dtype: torch.dtype) -> Node:
-    return _extend(leaf("tensor", dtype, 0), outline, [0, 0, 0])
+def _join(outline: tuple[Any, ...], slots: tuple[int, ...], dtype: torch.dtype) -> Node:
+    return _extend(leaf("tensor", dtype, 0), outline, slots, [0, 0, 0])
 
 
-def _extend(x: Node, outline: tuple[Any, ...], used: list[int]) -> Node:
+def _extend(x: Node, outline: tuple[Any, ...], slots: tuple[int, ...], used: list[int]) -> Node:
     for output, detail in outline:
         if output is None:
-            x = through(_extend(x, detail, used), x)
+            x = through(_extend(x, detail, slots, used), x)
             continue
         moved = {}
         for node in ordered([output]):
             if node.op == "number":
                 moved[node] = leaf("number", node.dtype, node.value + used[0])
             elif node.op == "tensor":
-                moved[node] = leaf("tensor", node.dtype, node.value + used[1]) if node.value else x
+                moved[node] = leaf("tensor", node.dtype, slots[node.value - 1 + used[1]]) if node.value else x
             elif node.op == "noise":
                 moved[node] = leaf("noise", node.dtype, (node.value[0], node.value[1] + used[2]))
         (x,) = substitute([output], moved)

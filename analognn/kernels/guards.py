@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import keyword
 import operator
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -39,32 +41,38 @@ class Code:
     """Writes a function that refers to live objects. Equal text is compiled once, whatever the objects are."""
 
     def __init__(self) -> None:
-        self._objects: list[Any] = []
+        self._names: dict[int, str] = {}
+        self._objects: dict[str, Any] = {"DELETED": DELETED}
 
     def name(self, value: Any) -> str:
-        self._objects.append(value)
-        return f"c{len(self._objects) - 1}"
+        if value is None or isinstance(value, bool):
+            return repr(value)
+        name = self._names.setdefault(id(value), f"c{len(self._names)}")
+        self._objects[name] = value
+        return name
 
     def read(self, read: Callable[[Any, Any], Any], owner: Any, key: Any) -> str:
-        if read is getattr and key.isidentifier():
+        if read is getattr and key.isidentifier() and not keyword.iskeyword(key):
             return f"{self.name(owner)}.{key}"
         template = _INLINE.get(read) or self.name(read) + "({0}, {1})"
-        return template.format(self.name(owner), self.name(key))
+        return template.format(self.name(owner), repr(key) if type(key) in (str, int) else self.name(key))
 
     def holds(self, guards: Iterable[Guard]) -> str:
-        return " and ".join(f"{self.read(*guard[:3])} is {self.name(guard[3])}" for guard in guards) or "True"
+        tests = (f"{self.read(*guard[:3])} is {self.name(guard[3])}" for guard in guards)
+        return " and ".join(dict.fromkeys(tests)) or "True"
 
     def function(self, parameters: str, lines: Iterable[str]) -> Callable[..., Any]:
-        return _factory(parameters, tuple(lines), len(self._objects))(*self._objects)
+        # The objects are globals, since a closure would touch each of them at every call. The code is a copy, since
+        # Python specialises it for the globals and types that it meets.
+        return types.FunctionType(_compiled(parameters, tuple(lines)).replace(), self._objects)
 
 
 @functools.lru_cache(maxsize=1024)
-def _factory(parameters: str, lines: tuple[str, ...], objects: int) -> Callable[..., Any]:
-    source = f"def bind({', '.join(f'c{i}' for i in range(objects))}):\n    def generated({parameters}):\n"
-    source += "".join(f"        {line}\n" for line in lines) + "    return generated"
-    namespace: dict[str, Any] = {"DELETED": DELETED}
+def _compiled(parameters: str, lines: tuple[str, ...]) -> types.CodeType:
+    source = f"def generated({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
+    namespace: dict[str, Any] = {}
     exec(compile(source, "<analognn.kernels>", "exec"), namespace)
-    return namespace["bind"]
+    return namespace["generated"].__code__
 
 
 def compiled(guards: Iterable[Guard]) -> Callable[[], bool]:

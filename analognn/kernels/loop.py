@@ -22,6 +22,8 @@ OPERATORS |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 # and the loop follows its order in memory. Inputs may have any strides, and broadcast. Each output is laid out as by
 # `empty_like` of the first tensor, or else is contiguous and smaller, and then receives sums.
 Launch = Callable[[Sequence[Tensor], Sequence[float], Sequence[int]], None]
+# Gives the launch for all tensors that have the devices, shapes and strides of these. A launch checks nothing.
+Prepare = Callable[[Sequence[Tensor]], Launch]
 
 
 class Loop(NamedTuple):

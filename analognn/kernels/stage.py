@@ -32,17 +32,21 @@ class Stage:
 
     def run(self, x: Any, call: Call) -> Tensor:
         x = call.widen(x, self.members[0])
-        backend = backend_for(device := x.device)
         self.setback = ""
+        if not local.observers:
+            for variant in self.variants:
+                for shortcut in variant.shortcuts.get(x.numel(), ()):
+                    if (y := shortcut(x, call)) is not None:
+                        if variant is not self.variants[0]:
+                            self._promote(variant)
+                        return y
+        backend = backend_for(device := x.device)
         if device != self.device:
             self.device, self.variants = device, []
         steps = self.singly
         if backend != "torch" and is_plain_eager():
             if local.observers:
                 return self._observed(x, call)
-            shortcut = self.variants[0].shortcut if self.variants else None
-            if shortcut is not None and (y := shortcut(x, call, backend)) is not None:
-                return y
             if is_plain(x) and x.dtype in (torch.float32, torch.float64) and 0 < x.numel() <= MAX_ELEMENTS:
                 operands = [named(member, call.operands_of(member, x)) for member in self.members]
                 variant = self.variant(x.dtype, device, tuple(map(signature_of, operands)))
@@ -75,9 +79,11 @@ class Stage:
 
     def variant(self, dtype: torch.dtype, device: torch.device, signature: Signature) -> Variant:
         found = next((variant for variant in self.variants if variant.suits(dtype, signature)), None)
-        found = found or self.traced(dtype, device, signature)
-        self.variants = [found, *(other for other in self.variants if other is not found)][:_MAX_VARIANTS]
-        return found
+        return self._promote(found or self.traced(dtype, device, signature))
+
+    def _promote(self, variant: Variant) -> Variant:
+        self.variants = [variant, *(other for other in self.variants if other is not variant)][:_MAX_VARIANTS]
+        return variant
 
     def traced(self, dtype: torch.dtype, device: torch.device, signature: Signature) -> Variant:
         last = next((variant for variant in self.variants if variant.dtype is dtype), None)

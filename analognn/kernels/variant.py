@@ -8,18 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from analognn._torch_private import lookalike_check
 from analognn.kernels.backends import is_plain
-from analognn.kernels.context import local
+from analognn.kernels.bound import Bound
+from analognn.kernels.context import backend_for, local
 from analognn.kernels.fusion import Item, Member, join, members_of
-from analognn.kernels.guards import Code, all_hold
+from analognn.kernels.guards import Code, Source, all_hold
 from analognn.kernels.keys import derive, take_key
 from analognn.kernels.loop import fits
-from analognn.kernels.program import Program, program_for
+from analognn.kernels.program import Kind, program_for
 from analognn.kernels.steps import Call, Step
 from analognn.kernels.tracing import TensorOperand, Trace
 
 Signature = tuple[tuple[tuple[str, Any], ...], ...]  # each member's operands, with tensors reduced to their kind
-_MAX_SHAPES = 64
+Shortcut = Callable[[Tensor, Call], Tensor | None]
+_MAX_SIZES, _MAX_LAYOUTS = 64, 6
 
 
 class Unusual:
@@ -36,6 +39,17 @@ def _kind(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float | str) else Unusual
 
 
+def _tensor_slots(members: list[Member], traces: list[Trace]) -> tuple[list[tuple[int, Source | str]], tuple[int, ...]]:
+    """The member and source of each tensor after x, and each use's slot. Formulas that name one operand share it."""
+    tensors: dict[object, tuple[int, Source | str]] = {}
+    uses: list[object] = []
+    for i, (member, trace) in enumerate(zip(members, traces, strict=True)):
+        for source in trace.tensors:
+            uses.append(source if isinstance(source, str) and not member.needs_input else len(uses))
+            tensors.setdefault(uses[-1], (i, source))
+    return list(tensors.values()), tuple(1 + list(tensors).index(use) for use in uses)
+
+
 class Variant:
     def __init__(self, items: list[Item], dtype: torch.dtype, signature: Signature, traces: list[Trace]) -> None:
         self.dtype, self.signature, self.traces = dtype, signature, traces
@@ -43,14 +57,12 @@ class Variant:
         self.guards = [guard for trace in traces for guard in trace.guards]
         self.obstacles = {m: trace.obstacle for m, trace in zip(members, traces, strict=True) if trace.obstacle}
         self.pieces: list[Step] | None = None  # how the stage runs if there are obstacles
-        self.shortcut: Callable[[Any, Call, str], Tensor | None] | None = None
-        self._launched = False
+        self.shortcuts: dict[int, list[Shortcut]] = {}  # by the input's number of elements
         if not self.obstacles:
-            self.output = join(items, traces, dtype)
+            self.tensors, slots = _tensor_slots(members, traces)
+            self.output = join(items, traces, slots, dtype)
             self.numbers = [number for trace in traces for number in trace.numbers]
-            self.tensors = [(i, source) for i, trace in enumerate(traces) for source in trace.tensors]
             self.keys = sum(trace.draws for trace in traces)
-            self._programs: dict[tuple[Any, ...], Program] = {}  # by all that was checked about a call's tensors
 
     def suits(self, dtype: torch.dtype, signature: Signature) -> bool:
         return self.dtype is dtype and self.signature == signature and all_hold(self.guards)
@@ -65,60 +77,69 @@ class Variant:
             if not fits(tensor.shape, x.shape):
                 return f"an operand of shape {tuple(tensor.shape)} does not fit within {tuple(x.shape)}"
         recording = torch.is_grad_enabled()
-        kinds = tuple((recording and t.requires_grad, i > 0 and t.ndim == 0) for i, t in enumerate(given))
-        program = program_for(self.output, kinds, len(self.numbers), self.keys, backend)
+        kinds = [
+            Kind(recording and t.requires_grad, i > 0 and not t.ndim, t.shape == x.shape) for i, t in enumerate(given)
+        ]
+        program = program_for(self.output, tuple(kinds), len(self.numbers), self.keys, backend)
         if program.forward_kernel.obstacle:
             return program.forward_kernel.obstacle
-
-        if self._launched:  # not the first time, since a setting that is being annealed never comes back
-            if len(self._programs) >= _MAX_SHAPES:
-                self._programs.clear()
-            facts = [fact for t in given for fact in (t.shape, t.dtype, t.device, t.requires_grad)]
-            self._programs[backend, recording, *facts] = program
-            self.shortcut = self.shortcut or self._write_shortcut(call, given)
-        self._launched = True
         keys = []
         for member, trace in zip(self.members, self.traces, strict=True):
             if trace.draws:
                 key = take_key(call.scope(member))
                 keys += [derive(key, draw) for draw in range(trace.draws)]
-        return program([tensor.to(x.dtype) for tensor in given], self.numbers, keys)
+        tensors = [tensor.to(x.dtype) for tensor in given]
+        bound = Bound(program, self.numbers, tensors)
+        y = bound.run(keys, *tensors)
+        if bound.has_launched:
+            self._remember(call, given, bound)
+        return y
 
-    def _write_shortcut(self, call: Call, given: list[Tensor]) -> Callable[[Any, Call, str], Tensor | None]:
-        """`launch` for tensors like some that it has already checked. It returns None for any others."""
+    def _remember(self, call: Call, given: list[Tensor], bound: Bound) -> None:
+        """A shortcut is written at the second call of a size, since many a setting and shape never comes back."""
+        size = given[0].numel()
+        if size not in self.shortcuts:
+            if len(self.shortcuts) >= _MAX_SIZES:
+                self.shortcuts.clear()
+            self.shortcuts[size] = []
+        elif (alike := lookalike_check(*given))(*given):
+            self.shortcuts[size] = [self._shortcut(call, given, alike, bound), *self.shortcuts[size]][:_MAX_LAYOUTS]
+
+    def _shortcut(self, call: Call, given: list[Tensor], alike: Callable[..., bool], bound: Bound) -> Shortcut:
+        """`launch` for calls like this one. It returns None for any other."""
         code = Code()
-        lines = [f"if not ({code.name(is_plain)}(t0) and t0.dtype is {code.name(self.dtype)}): return None"]
-        lines += ["try:", f"    if not ({code.holds(self.guards)}): return None", "except DELETED: return None"]
-        lines.append(f"if call.operands.keys() != {code.name(set(call.operands))}: return None")
-        stores = ["call.operands"] * len(self.members)
+        lines = ["operands = call.operands"]
+        stores, named = ["operands"] * len(self.members), {"operands": call.operands}
         if (first := self.members[0]).needs_input:
-            stores[0] = "found"
+            stores[0], named["found"] = "found", call.found[first]
             lines.append(f"found = call.operands_of({code.name(first)}, t0)")
-            lines.append(f"if found.keys() != {code.name(set(call.found[first]))}: return None")
+        lines.append("try:")
+        for slot, (i, source) in enumerate(self.tensors, 1):
+            lines.append(
+                f"    t{slot} = {f'{stores[i]}[{source!r}]' if isinstance(source, str) else code.read(*source)}"
+            )
+        slots = [f"t{slot}" for slot in range(len(given))]
+        tests = [f"{code.name(alike)}({', '.join(slots)})"]
+        tests.append(f"{code.name(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}")
+        tests.append(f"{code.name(backend_for)}({code.name(given[0].device)}) == {bound.program.backend!r}")
+        for store, values in named.items():
+            tests += [f"len({store}) == {len(values)}", *(f"{name!r} in {store}" for name in values)]
         for store, operands in zip(stores, self.signature, strict=True):
             for name, kind in operands:
+                value = f"{store}[{name!r}]"
                 if not isinstance(kind, TensorOperand):
-                    same = f"type(value) is {code.name(type(kind))} and value == {code.name(kind)}"
-                    lines += [f"value = {store}[{name!r}]", f"if not ({same}): return None"]
-        for slot, (i, source) in enumerate(self.tensors, 1):
-            lines.append(f"t{slot} = {f'{stores[i]}[{source!r}]' if isinstance(source, str) else code.read(*source)}")
-            lines.append(f"if not {code.name(is_plain)}(t{slot}): return None")
+                    tests += [f"type({value}) is {code.name(type(kind))}", f"{value} == {code.name(kind)}"]
+        lines.append(f"    if not ({' and '.join(dict.fromkeys(tests))} and {code.holds(self.guards)}): return None")
+        lines.append("except DELETED: return None")
 
-        slots = [f"t{slot}" for slot in range(len(given))]
-        facts = ", ".join(f"{t}.shape, {t}.dtype, {t}.device, {t}.requires_grad" for t in slots)
-        lines.append(
-            f"program = {code.name(self._programs)}.get((backend, {code.name(torch.is_grad_enabled)}(), {facts}))"
-        )
-        lines.append("if program is None or program.forward_kernel.obstacle: return None")
-        lines += [f"if {t}.dtype is not t0.dtype: {t} = {t}.to(t0.dtype)" for t in slots[1:]]
+        lines += [
+            f"{t} = {t}.to(t0.dtype)" for t, like in zip(slots, given, strict=True) if like.dtype is not self.dtype
+        ]
         keys = []
         for i, (member, trace) in enumerate(zip(self.members, self.traces, strict=True)):
             if trace.draws:
-                lines.append(f"key{i} = {code.name(take_key)}({_scope(member, code)})")
+                scope = f"{code.name(local)}.scope if call.scopes is None else call.scopes[{member.slot}]"
+                lines.append(f"key{i} = {code.name(take_key)}({scope})")
                 keys += [f"{code.name(derive)}(key{i}, {draw})" for draw in range(trace.draws)]
-        lines.append(f"return program([{', '.join(slots)}], {code.name(self.numbers)}, [{', '.join(keys)}])")
-        return code.function("t0, call, backend", lines)
-
-
-def _scope(member: Member, code: Code) -> str:
-    return f"{code.name(local)}.scope if call.scopes is None else call.scopes[{member.slot}]"
+        lines.append(f"return {code.name(bound.run)}([{', '.join(keys)}], {', '.join(slots)})")
+        return code.function("t0, call", lines)

@@ -60,7 +60,7 @@ def test_kernels_match_torch_and_compile_for_sm_90(name, monkeypatch, tmp_path):
     monkeypatch.setattr(
         launch, "describe", lambda loop, t: loops.append((loop, describe(loop, t)[0])) or describe(loop, t)
     )
-    monkeypatch.setattr(launch, "_MAX_LAYOUTS", 0)
+    monkeypatch.setattr("analognn.kernels.backends._MAX_LAYOUTS", 0)
     with use_backend("triton"):
         actual = outcome(name)
     with use_backend("torch"):

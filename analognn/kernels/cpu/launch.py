@@ -15,9 +15,9 @@ from analognn._torch_private import native_library_path
 from analognn.kernels import context
 from analognn.kernels.cpu import layout, native
 from analognn.kernels.cpu.source import TYPES, body_source
-from analognn.kernels.loop import Launch, Loop
+from analognn.kernels.loop import Launch, Loop, Prepare
 
-_MAX_LAYOUTS = 256
+_address = Tensor.data_ptr
 # Below this many operations (about 10 microseconds' worth), waking other threads costs more than it saves.
 _PARALLEL_OPERATIONS = 500_000
 _MEMORY_OPERATIONS = 10  # what moving an element costs, in the same unit
@@ -45,7 +45,7 @@ def _compiler() -> Any:
     return compiler
 
 
-def build(loop: Loop) -> Launch:
+def build(loop: Loop) -> Prepare:
     real, source = TYPES[loop.dtype], body_source(loop)
     driver = native.address_of(f"driver {real}", lambda: _compiler().compile_driver(real))
     body = native.address_of(source, lambda: _compiler().compile_body(source))
@@ -54,30 +54,26 @@ def build(loop: Loop) -> Launch:
     pack = struct.Struct(f"{words}q{loop.numbers}d{loop.keys}q").pack
     openmp = _openmp()
     parallel_size = _PARALLEL_OPERATIONS // (len(loop.lowered()[0]) + _MEMORY_OPERATIONS)
-    layouts: dict[tuple[Any, ...], layout.Layout] = {}
 
-    def launch(tensors: Sequence[Tensor], numbers: Sequence[float], keys: Sequence[int]) -> None:
-        signature: tuple[Any, ...] = ()
-        addresses = []
-        for tensor in tensors:
-            signature += (tensor.shape, tensor.stride())
-            addresses.append(tensor.data_ptr())
-        if (known := layouts.get(signature)) is None:
-            if len(layouts) >= _MAX_LAYOUTS:
-                layouts.clear()
-            known = layouts[signature] = layout.describe(loop, tensors)
-        _, table, size, parts, scratch = known
-        if scratch:
-            sums = torch.empty(scratch, dtype=torch.float64, device="cpu")
-            scratch = sums.data_ptr()
+    def prepare(tensors: Sequence[Tensor]) -> Launch:
+        plan = layout.describe(loop, tensors)
         # All of torch's threads or one: OpenMP ends the threads that a smaller team leaves out.
-        if size >= parallel_size and parts > 1 and openmp and not context.forked and torch.get_num_threads() > 1:
-            start, number, count = openmp
-            arguments = pack(table, body, number, count, scratch, *addresses, *numbers, *keys)
-            start(driver, arguments, torch.get_num_threads(), 0)
-            if scratch:
-                run(pack(table, body, 0, -1, scratch, *addresses, *numbers, *keys))
-        else:
-            run(pack(table, body, 0, 0, scratch, *addresses, *numbers, *keys))
+        shared = plan.size >= parallel_size and plan.parts > 1 and openmp is not None
+        start, number, count = openmp or (None, 0, 0)
 
-    return launch
+        def launch(tensors: Sequence[Tensor], numbers: Sequence[float], keys: Sequence[int]) -> None:
+            table, scratch = plan.address, plan.scratch
+            if scratch:
+                sums = (ctypes.c_double * scratch)()
+                scratch = ctypes.addressof(sums)
+            rest = (scratch, *map(_address, tensors), *numbers, *keys)
+            if shared and not context.forked and (threads := torch.get_num_threads()) > 1:
+                start(driver, pack(table, body, number, count, *rest), threads, 0)  # type: ignore[misc]
+                if scratch:
+                    run(pack(table, body, 0, -1, *rest))
+            else:
+                run(pack(table, body, 0, 0, *rest))
+
+        return launch
+
+    return prepare

@@ -17,11 +17,10 @@ from torch import Tensor
 from analognn.kernels import cache
 from analognn.kernels.cuda.source import BLOCK, Access, kernel_source
 from analognn.kernels.generator import halves
-from analognn.kernels.loop import Launch, Loop, broadcast_strides, memory_order, row_major_strides
+from analognn.kernels.loop import Launch, Loop, Prepare, broadcast_strides, memory_order, row_major_strides
 
 # Fused multiply-adds would round differently from the CPU, and the generator's integers are meant to overflow.
 OPTIONS = {"enable_fp_fusion": False, "sanitize_overflow": False, "num_warps": 4}
-_MAX_LAYOUTS = 256
 
 
 @functools.lru_cache(maxsize=4096)
@@ -62,20 +61,18 @@ def describe(loop: Loop, tensors: Sequence[Tensor]) -> tuple[Access, list[int]]:
     return Access(len(sizes), strided), [*sizes[:-1], *steps]
 
 
-def build(loop: Loop) -> Launch:
+def build(loop: Loop) -> Prepare:
     kernel_source(loop, Access(0, (False,) * (len(loop.inputs) + 1)))  # raises now if something is unsupported
     as_doubles, as_words = struct.Struct(f"{loop.numbers}d"), struct.Struct(f"{loop.numbers}q")
-    layouts: dict[tuple[Any, ...], tuple[Any, list[int]]] = {}
 
-    def launch(tensors: Sequence[Tensor], numbers: Sequence[float], keys: Sequence[int]) -> None:
+    def prepare(tensors: Sequence[Tensor]) -> Launch:
+        access, geometry = describe(loop, tensors)
+        return functools.partial(launch, jitted(loop, access, not tensors[0].is_cuda), geometry)
+
+    def launch(
+        kernel: Any, geometry: list[int], tensors: Sequence[Tensor], numbers: Sequence[float], keys: Sequence[int]
+    ) -> None:
         lead = tensors[0]
-        signature = (lead.is_cuda, *[(tensor.shape, tensor.stride()) for tensor in tensors])
-        if (known := layouts.get(signature)) is None:
-            if len(layouts) >= _MAX_LAYOUTS:
-                layouts.clear()
-            access, geometry = describe(loop, tensors)
-            known = layouts[signature] = jitted(loop, access, not lead.is_cuda), geometry
-        kernel, geometry = known
         count, inputs = lead.numel(), len(loop.inputs)
         # A broadcast operand's gradient is written in full and summed by torch, which, unlike atomics, is repeatable.
         outputs = [t if t.shape == lead.shape else torch.empty_like(lead, dtype=t.dtype) for t in tensors[inputs:]]
@@ -92,4 +89,4 @@ def build(loop: Loop) -> Launch:
             if full is not target:
                 target.copy_(full.sum_to_size(target.shape))
 
-    return launch
+    return prepare
