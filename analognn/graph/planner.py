@@ -22,6 +22,7 @@ from analognn.graph.index import Index
 from analognn.graph.plan import Plan, warn
 from analognn.graph.points import Points
 from analognn.graph.program import Program
+from analognn.graph.repeats import Found, Repeats
 from analognn.graph.run import Probe, Run, draw_key
 from analognn.graph.stepwise import Observer
 from analognn.graph.trace import Event, Trace
@@ -60,13 +61,17 @@ class Planner:
         self.index = Index(self.source, self.editing.replacements())
         self.recordings: OrderedDict[Any, list[Recording]] = OrderedDict()
         self._pinned: tuple[Any, Recording] | None = None
+        self._unsync()
+
+    def _unsync(self) -> None:
         self._synced: Any = None
+        self._repeats = Repeats()
 
     def replan(self) -> None:
         """Keep the recordings, and apply the edits to them afresh."""
         for recording in self.all_recordings():
             recording.plans.clear()
-        self._synced = None
+        self._unsync()
 
     def all_recordings(self) -> list[Recording]:
         pinned = [self._pinned[1]] if self._pinned else []
@@ -145,7 +150,7 @@ class Planner:
 
     def doubt_training_flags(self) -> None:
         """Someone may have set the flags of all modules by hand, as Lightning does after validation."""
-        self._synced = None
+        self._unsync()
         for _, _, added in self.editing.added():
             added.following = None
 
@@ -181,13 +186,15 @@ class Planner:
     def _run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], engine: str, probe: Probe | None, observer: Observer | None
     ) -> Any:
-        tensors, spec = flatten((args, kwargs))
+        usual = not kwargs and probe is None
         with self.lock:
-            if self.example is None:
-                self.example = Example(self.source, args, kwargs)
             for _ in range(_ATTEMPTS):
-                signature = self._signature(tensors, spec)
-                plan = self._find(signature, tensors, args, kwargs, probe is not None)
+                tensors: Sequence[Tensor] = args
+                if not usual or (found := self._repeats.recall(args)) is None:
+                    tensors, found = self._search(args, kwargs, probe is not None)
+                    if usual:
+                        self._repeats.note(args, found, self.index)
+                plan, signature, spec = found
                 self._prepare(plan, signature)
                 undo = _undoing(self.source) if plan.may_be_outdated else None
                 run = Run(draw_key(plan.is_noisy()), spec, probe, observer)
@@ -204,11 +211,18 @@ class Planner:
             "Make it return the same number of tensors each time."
         )
 
+    def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any], probed: bool) -> tuple[list[Tensor], Found]:
+        tensors, spec = flatten((args, kwargs))
+        if self.example is None:
+            self.example = Example(self.source, args, kwargs)
+        signature = self._signature(tensors, spec)
+        return tensors, Found(self._find(signature, tensors, args, kwargs, probed), signature, spec)
+
     def _prepare(self, plan: Plan, signature: Any) -> None:
         if self._synced != (state := (plan.size, signature[0][0])):
             self.follow_training_flags()
             self._synced = state
-        if torch.is_grad_enabled() and not plan.starved <= self.warned:
+        if not plan.starved <= self.warned and torch.is_grad_enabled():
             names, self.warned = sorted(plan.starved - self.warned), self.warned | plan.starved
             warn(
                 f"detach() leaves these trainable parameters without any gradient: {quoted(names)}. "
