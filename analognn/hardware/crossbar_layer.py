@@ -17,12 +17,14 @@ from torch import Tensor, nn
 
 from analognn.graph.product import Product
 from analognn.hardware import stepping
+from analognn.hardware.crossbar_pass import CrossbarPass
 from analognn.hardware.dense import dense_tiles, is_dense
 from analognn.hardware.effects import IRDrop, Magnitude, Normalize, ReadNoise, Rescale
 from analognn.hardware.layer import ProgrammedLayer
 from analognn.hardware.ranges import InputRange
 from analognn.hardware.reductions import peaks, spread
 from analognn.hardware.tiles import cut, feeds, parts, stacks, write_pairs
+from analognn.hardware.whole import WholeLayer
 from analognn.kernels import Chain, StraightThrough, noise_scope, straight_through
 from analognn.nn import GaussianNoise
 
@@ -37,7 +39,7 @@ class Weights(NamedTuple):
     scales: Tensor  # [tiles down the rows, outputs]: the weight that a full-scale device stands for
 
 
-class CrossbarLayer(ProgrammedLayer["Crossbar"]):
+class CrossbarLayer(ProgrammedLayer["Crossbar"], WholeLayer):
     saved: ClassVar[dict[str, torch.dtype]] = ProgrammedLayer.saved | {"trained": torch.bool}
 
     def __init__(self, hardware: Crossbar, product: Product) -> None:
@@ -62,19 +64,27 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
     def forward(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         if self.trained and product.parameter is None:
             matrix = self._clipped(matrix)
-        if self.range.calibrating:
-            self.range.calibrate_on(x)
+        span = self.range
+        if span.calibrating:
+            span.calibrate_on(x)
             return product(x, matrix, bias)
+        if self.training and torch.is_grad_enabled():
+            if self.hardware.clip_sigma is not None:
+                stepping.after_step(self, product.sources, CrossbarLayer._clip, product)
+            if span.training and span.is_warm:
+                tensors = (x, matrix, span.limit) if bias is None else (x, matrix, span.limit, bias)
+                if (y := self._as_one_node(CrossbarPass, product, *tensors)) is not None:
+                    return y
         sizes = cut(matrix.shape[1], self.hardware.rows)
         dense = self.outputs is not None and is_dense(x, matrix, product)
         held, scales = self._weights(matrix.detach() if dense else matrix, sizes, product)
         product.report(held, bias)
-        limit = self.range.measure(x, product)
+        limit = span.measure(x, product)
         driven = x if self.inputs is None else self.inputs(x, unit=limit)
         if dense:
-            sums = dense_tiles(driven, matrix, *self.range.operands(x), held, sizes)
+            sums = dense_tiles(driven, matrix, *span.operands(x), held, sizes)
         else:
-            driven, held = self.range.learn(x, driven, held)
+            driven, held = span.learn(x, driven, held)
             if self.outputs is None:
                 return product(driven, held, bias)
             sums = map(operator.call, feeds(driven, sizes, product), parts(held, sizes))
@@ -83,8 +93,6 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
     def _weights(self, matrix: Tensor, sizes: tuple[int, ...], product: Product) -> Weights:
         chip = self.hardware
         if self.training:
-            if chip.clip_sigma is not None and torch.is_grad_enabled():
-                stepping.after_step(self, product.sources, CrossbarLayer._clip, product)
             return _scaled(matrix, sizes, self.weights)
         if chip.device is None and not (chip.stuck_off or chip.stuck_on):
             return _scaled(matrix, sizes, None)

@@ -6,6 +6,7 @@ costs a wide layer a third of its step.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 
 from analognn._torch_private import direct_apply, is_plain_eager
 from analognn.graph.product import Product
-from analognn.hardware.ranges import range_gradient
+from analognn.hardware.ranges import gradient_under, range_gradient
+from analognn.hardware.reductions import sparse_clipping_pressure
 from analognn.hardware.tiles import parts
 from analognn.kernels import straight_through
 from analognn.kernels.backends import is_plain
@@ -58,27 +60,46 @@ class _DenseTiles(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, matrix, limit, raw, held = ctx.saved_tensors
-        wants_x, wants_matrix = ctx.needs_input_grad[:2]
-        shape, flat = x.shape, x.ndim == 2
-        if not flat:
-            x, grads = x.reshape(-1, shape[-1]), tuple([grad.reshape(-1, len(held)) for grad in grads])
         if torch.is_grad_enabled():  # for a second derivative
             held = straight_through(held, matrix)
-        grad_x = grad_matrix = None
-        if wants_x or raw is not None:
-            grad_x = _side_by_side(grads, held, x, ctx.sizes)
-            grad_x = grad_x if flat else grad_x.reshape(shape)
-        if wants_matrix:
-            grad_matrix = _side_by_side([grad.T for grad in grads], x, matrix, ctx.sizes)
-        grad_limit = None if limit is None else range_gradient(limit, raw, grad_x)
-        return grad_x if wants_x else None, grad_matrix, grad_limit, None, None, None
+        wants_x, wants_matrix = ctx.needs_input_grad[:2]
+        return *tile_gradients(grads, x, held, ctx.sizes, wants_x, wants_matrix, limit, raw), None, None, None
 
 
-def _side_by_side(lefts: Any, right: Tensor, like: Tensor, sizes: tuple[int, ...]) -> Tensor:
+def tile_gradients(
+    grads: Sequence[Tensor],
+    x: Tensor,
+    held: Tensor,
+    sizes: tuple[int, ...],
+    wants_x: bool,
+    wants_matrix: bool,
+    limit: Tensor | None = None,
+    raw: Tensor | None = None,
+) -> tuple[Any, Any, Any]:
+    """The gradients of `x`, the matrix and `limit`, from those of each tile's sums."""
+    shape, flat = x.shape, x.ndim == 2
+    if not flat:
+        x, grads = x.reshape(-1, shape[-1]), [grad.reshape(-1, grad.shape[-1]) for grad in grads]
+    grad_x = grad_matrix = grad_limit = None
+    if limit is not None and raw is not None and not wants_x:
+        # A first layer needs the gradient of its input only where that clips.
+        pressure = sparse_clipping_pressure(raw, limit, grads, held, sizes)
+        grad_limit = None if pressure is None else gradient_under(limit.detach(), raw, *pressure)
+    if wants_x or (raw is not None and grad_limit is None):
+        grad_x = _side_by_side(grads, held, x, sizes)
+        grad_x = grad_x if flat else grad_x.reshape(shape)
+    if wants_matrix:
+        grad_matrix = _side_by_side([grad.T for grad in grads], x, held, sizes)
+    if limit is not None and grad_limit is None:
+        grad_limit = range_gradient(limit, raw, grad_x)
+    return grad_x if wants_x else None, grad_matrix, grad_limit
+
+
+def _side_by_side(lefts: Sequence[Tensor], right: Tensor, like: Tensor, sizes: tuple[int, ...]) -> Tensor:
     """Each of `lefts` times its part of `right`, joined into the shape of `like`."""
-    pairs = zip(lefts, parts(right, sizes), strict=True)
     if len(sizes) == 1:
-        return torch.mm(*next(pairs))
+        return torch.mm(lefts[0], right)
+    pairs = zip(lefts, parts(right, sizes), strict=True)
     if torch.is_grad_enabled() or not is_plain(lefts[0]) or _autocasts(right):
         return torch.cat([left.mm(part) for left, part in pairs], 1)
     result = torch.empty_like(like)

@@ -67,7 +67,7 @@ class InputRange(nn.Module):
         limit = self.limit
         if not (limit.requires_grad and torch.is_grad_enabled()):
             return None, None
-        return limit, x.detach() if self.learns and self._steps >= WARM_UP_STEPS else None
+        return limit, x.detach() if self.learns and self.is_warm else None
 
     def learn(self, x: Tensor, clipped: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
         """`clipped` and `matrix` as they are. The backward pass through them also gives `limit` its gradient."""
@@ -78,6 +78,10 @@ class InputRange(nn.Module):
         if raw is None and not clipped.requires_grad:  # spare a first layer the gradient of its input
             return clipped, apply(matrix, limit, None)
         return apply(clipped, limit, raw), matrix
+
+    @property
+    def is_warm(self) -> bool:
+        return self._steps >= WARM_UP_STEPS
 
     @property
     def calibrating(self) -> bool:
@@ -150,10 +154,14 @@ def range_gradient(limit: Tensor, x: Tensor | None, grad: Tensor | None) -> Tens
     """Clipped inputs that would rather grow widen the range, and a small decay narrows it. It is no derivative."""
     if x is None or grad is None:
         return torch.zeros_like(limit)
-    with torch.no_grad():
-        pressure, count = clipping_pressure(x, grad, limit)
-        # The range is |limit|, so this has the right sign even if a large step took the parameter below zero.
-        return limit * (pressure + DECAY * (count < DECAY_BELOW * x.numel()))
+    if torch.is_grad_enabled():
+        limit, x, grad = limit.detach(), x.detach(), grad.detach()
+    return gradient_under(limit, x, *clipping_pressure(x, grad, limit))
+
+
+def gradient_under(limit: Tensor, x: Tensor, pressure: float | Tensor, count: float | Tensor) -> Tensor:
+    # The range is |limit|, so this has the right sign even if a large step took the parameter below zero.
+    return limit * (pressure + DECAY * (count < DECAY_BELOW * x.numel()))
 
 
 class _RangeGradient(torch.autograd.Function):

@@ -7,21 +7,16 @@ results stay tensors, so that nothing waits for the device.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from analognn._torch_private import is_plain_eager
-from analognn.kernels.backends import Kernel, is_plain
-from analognn.kernels.context import backend_for
-from analognn.kernels.expression import Node, leaf, where
-from analognn.kernels.loop import MAX_ELEMENTS, Loop
+from analognn.kernels.expression import Node, where
+from analognn.kernels.scans import Sums, products_at_outliers, row_peaks
 
 TINY = 1e-12  # the least scale: an all-zero signal has one too, and the product of two is still a normal float32
-
-Terms = Callable[..., tuple[Node, Node]]
+_SPARSE = 100  # one element of a product, taken alone, costs less than this many in a matrix multiplication
 
 
 def wide(x: Tensor) -> Tensor:
@@ -30,6 +25,8 @@ def wide(x: Tensor) -> Tensor:
 
 def peaks(x: Tensor) -> Tensor:
     """The largest magnitude along the last axis, which is kept."""
+    if (found := row_peaks(x, TINY)) is not None:
+        return found
     if x.numel() < 2**15:
         return wide(x.abs().amax(-1, keepdim=True)).clamp_min_(TINY)
     # Reading a large tensor twice is cheaper than allocating its magnitudes.
@@ -44,7 +41,7 @@ def spread(x: Tensor) -> float | Tensor:
     # Measured from one of the elements, a constant has a spread of exactly 0 and not of a rounding error.
     x = wide(x)
     origin = x.as_strided((), ())
-    if (sums := _sums(_moments, x, origin)) is None:
+    if (sums := _moment_sums(x, origin)) is None:
         return (x - origin).std().nan_to_num_(0.0, 0.0)
     variance = (sums[1] - sums[0] * sums[0] / count) / (count - 1)
     return math.sqrt(variance) if 0 < variance < math.inf else 0.0
@@ -54,11 +51,14 @@ def _moments(x: Node, origin: Node) -> tuple[Node, Node]:
     return x - origin, (x - origin) * (x - origin)
 
 
+_moment_sums = Sums(_moments)
+
+
 def clipping_pressure(x: Tensor, grad: Tensor, limit: Tensor) -> tuple[float, float] | tuple[Tensor, Tensor]:
     """The sum of the gradients that ask clipped inputs to grow (at most 0, and 0 if not finite), and how many clip."""
     x, grad, limit = wide(x), wide(grad), wide(limit)
-    if (sums := _sums(_pressure, x, grad, limit)) is not None:
-        return sums[0] if math.isfinite(sums[0]) else 0.0, sums[1]
+    if (sums := _pressure_sums(x, grad, limit)) is not None:
+        return _finite(*sums)
     clipped = x.abs() >= limit.abs()
     outward = (grad * x.sign()).clamp_max(0)
     return torch.where(clipped, outward, 0).sum().nan_to_num(0.0, 0.0, 0.0), clipped.sum()
@@ -70,19 +70,16 @@ def _pressure(x: Node, grad: Node, limit: Node) -> tuple[Node, Node]:
     return where(clipped & ~(outward > 0), outward, 0), where(clipped, x.const(1), 0)
 
 
-def _sums(terms: Terms, *tensors: Tensor) -> tuple[float, float] | None:
-    """Sum two terms over tensors of one shape, and a last one that is a scalar. None if no fused loop applies."""
-    lead = tensors[0]
-    if backend_for(lead.device) != "numba" or not (lead.is_cpu and 1 < lead.numel() <= MAX_ELEMENTS):
-        return None
-    if not is_plain_eager() or not all(is_plain(tensor) and tensor.dtype is lead.dtype for tensor in tensors):
-        return None
-    first, second = lead.new_empty(()), lead.new_empty(())
-    done = _kernel(terms, len(tensors), lead.dtype).run([*tensors, first, second], (), ())
-    return (first.item(), second.item()) if done is not None else None
+_pressure_sums = Sums(_pressure)
 
 
-@cache
-def _kernel(terms: Terms, count: int, dtype: torch.dtype) -> Kernel:
-    inputs = tuple(leaf("tensor", dtype, slot) for slot in range(count))
-    return Kernel(Loop(dtype, inputs, terms(*inputs), frozenset(inputs[-1:]), 0, 0), "numba")
+def sparse_clipping_pressure(
+    x: Tensor, limit: Tensor, grads: Sequence[Tensor], matrix: Tensor, sizes: tuple[int, ...]
+) -> tuple[float, float] | None:
+    """`clipping_pressure` from the gradients of the tiles' sums, or None if the input's whole gradient is cheaper."""
+    sums = products_at_outliers(x, limit, grads, matrix, sizes, x.numel() // (_SPARSE * len(sizes)))
+    return None if sums is None else _finite(*sums)
+
+
+def _finite(pressure: float, count: float) -> tuple[float, float]:
+    return pressure if math.isfinite(pressure) else 0.0, count

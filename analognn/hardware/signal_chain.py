@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from analognn.graph.product import Product
+from analognn.hardware.dense import tile_gradients
 from analognn.hardware.description import Description, setting
 from analognn.hardware.gains import Gain, input_level, output_level, weight_level
 from analognn.hardware.layer import ChipLayer
+from analognn.hardware.whole import Pass, Saved, WholeLayer, like_sums
 from analognn.kernels import Chain, Elementwise, Noise, StraightThrough
+from analognn.kernels.pinned import Unpinnable
 from analognn.nn import Clamp, GaussianNoise, LaplaceNoise, LpNorm, PoissonNoise, UniformNoise
 from analognn.precision import ReducePrecision, StochasticReducePrecision
 
@@ -103,7 +107,7 @@ class _FromUnitRange(Elementwise):
         return x * level if bias is None else x * level + bias
 
 
-class SignalChainLayer(ChipLayer[SignalChain]):
+class SignalChainLayer(ChipLayer[SignalChain], WholeLayer):
     """One layer. Each gain is undone in the kernel that applied it, so the product sees the trained units."""
 
     def __init__(self, hardware: SignalChain, product: Product) -> None:
@@ -129,6 +133,9 @@ class SignalChainLayer(ChipLayer[SignalChain]):
     def forward(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         if self.hardware.autorange:
             return self._forward_with_gains(x, matrix, bias, product)
+        tensors = (x, matrix) if bias is None else (x, matrix, bias)
+        if (y := self._as_one_node(_Pass, product, *tensors)) is not None:
+            return y
         weights = self.weights
         x, matrix = self.inputs(x), weights(matrix)
         if bias is not None:
@@ -144,3 +151,32 @@ class SignalChainLayer(ChipLayer[SignalChain]):
         if bias is None:
             return self.outputs(y, level=self.output_gain(y))
         return self.outputs(y, level=self.output_gain(y), bias=product.per_output(bias))
+
+
+class _Pass(Pass):
+    def __init__(self, layer: SignalChainLayer, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> None:
+        super().__init__(layer, x)
+        self.weights, self.outputs = self.pin("weights", matrix), self.pin("outputs", like_sums(x, matrix))
+        self.biases = None if bias is None else self.pin("weights", bias)
+        self.wants_bias = bias is not None and bias.requires_grad
+        self.sizes, self.batch_axes = (matrix.shape[1],), tuple(range(x.ndim - 1))
+        if not self.weights.is_straight:
+            raise Unpinnable
+
+    def forward(self, product: Product, x: Tensor, matrix: Tensor, bias: Any = None) -> tuple[Tensor, Saved]:
+        driven, inside = self.inputs.forward(x)
+        held = self.weights.forward(matrix)[0]
+        if self.biases is not None:
+            bias = self.biases.forward(bias)[0]
+        product.report(held, bias)
+        y, mask = self.outputs.forward(linear(driven, held, bias))
+        return y, (driven, held if self.wants_x else None, inside, mask)
+
+    def backward(self, grad: Tensor, driven: Tensor, held: Tensor, inside: Tensor | None, mask: Any) -> Saved:
+        grad = self.outputs.backward(mask, grad)[0]
+        grad_x, grad_matrix, _ = tile_gradients((grad,), driven, held, self.sizes, self.wants_x, True)
+        if self.wants_x:
+            grad_x = self.inputs.backward(inside, grad_x)[0]
+        if self.biases is None:
+            return grad_x, grad_matrix
+        return grad_x, grad_matrix, grad.sum(self.batch_axes) if self.wants_bias else None

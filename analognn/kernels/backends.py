@@ -57,16 +57,21 @@ class Kernel:
 
     def _fail(self, error: Exception) -> None:
         self._prepare = None
-        detail = f"{type(error).__name__}: {str(error).strip()[:300]}"
-        self.obstacle = f"its {self.backend} kernel failed to build ({' '.join(detail.split())})"
-        if self.backend not in _warned:
-            _warned.add(self.backend)
-            warnings.warn(
-                f"A {self.backend} kernel failed to build, so it runs as plain torch operations, which give the same "
-                f"results more slowly. Set ANALOGNN_BACKEND=torch to use those from the start. The cause: {detail}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        self.obstacle = report_failure(self.backend, error)
+
+
+def report_failure(backend: str, error: Exception) -> str:
+    """Warn, once for each back end, and put the failure in a phrase."""
+    detail = f"{type(error).__name__}: {str(error).strip()[:300]}"
+    if backend not in _warned:
+        _warned.add(backend)
+        warnings.warn(
+            f"A {backend} kernel failed to build, so it runs as plain torch operations, which give the same "
+            f"results more slowly. Set ANALOGNN_BACKEND=torch to use those from the start. The cause: {detail}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    return f"its {backend} kernel failed to build ({' '.join(detail.split())})"
 
 
 kernel_for = functools.lru_cache(maxsize=4096)(Kernel)

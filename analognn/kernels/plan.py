@@ -18,7 +18,7 @@ from analognn.kernels.steps import Call
 
 class Plan:
     def __init__(self, items: list[Item], guards: list[Guard]) -> None:
-        self.items = items
+        self.items, self.guards = items, guards
         self.holds = compiled(guards)
         self.steps = group(items, lambda member: False)
         self.names = names_taken(items)

@@ -52,7 +52,7 @@ class Stage:
                 variant = self.variant(x.dtype, device, tuple(map(signature_of, operands)))
                 if variant.obstacles:
                     steps = self.pieces(variant)
-                elif isinstance(result := variant.launch(x, call, operands, backend), str):
+                elif isinstance(result := variant.launch(x, call, operands), str):
                     self.setback = result
                 else:
                     return result

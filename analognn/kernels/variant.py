@@ -67,10 +67,9 @@ class Variant:
     def suits(self, dtype: torch.dtype, signature: Signature) -> bool:
         return self.dtype is dtype and self.signature == signature and all_hold(self.guards)
 
-    def launch(self, x: Tensor, call: Call, operands: Sequence[dict[str, Any]], backend: str) -> Tensor | str:
-        """The result, or the reason why the kernel cannot take these tensors."""
-        given = [x]
-        given += [operands[i][s] if isinstance(s, str) else s[0](s[1], s[2]) for i, s in self.tensors]
+    def bind(self, given: Sequence[Tensor]) -> Bound | str:
+        """The kernels for x and the other tensors, or the reason why they cannot take these."""
+        x = given[0]
         for tensor in given[1:]:
             if not is_plain(tensor) or tensor.device != x.device or tensor.is_complex():
                 return "an operand was on another device, or no plain real tensor"
@@ -80,17 +79,21 @@ class Variant:
         kinds = [
             Kind(recording and t.requires_grad, i > 0 and not t.ndim, t.shape == x.shape) for i, t in enumerate(given)
         ]
-        program = program_for(self.output, tuple(kinds), len(self.numbers), self.keys, backend)
-        if program.forward_kernel.obstacle:
-            return program.forward_kernel.obstacle
+        program = program_for(self.output, tuple(kinds), len(self.numbers), self.keys, backend_for(x.device))
+        return program.forward_kernel.obstacle or Bound(program, self.numbers, given)
+
+    def launch(self, x: Tensor, call: Call, operands: Sequence[dict[str, Any]]) -> Tensor | str:
+        """The result, or the reason why the kernel cannot take these tensors."""
+        given = [x]
+        given += [operands[i][s] if isinstance(s, str) else s[0](s[1], s[2]) for i, s in self.tensors]
+        if isinstance(bound := self.bind(given), str):
+            return bound
         keys = []
         for member, trace in zip(self.members, self.traces, strict=True):
             if trace.draws:
                 key = take_key(call.scope(member))
                 keys += [derive(key, draw) for draw in range(trace.draws)]
-        tensors = [tensor.to(x.dtype) for tensor in given]
-        bound = Bound(program, self.numbers, tensors)
-        y = bound.run(keys, *tensors)
+        y = bound.run(keys, *(tensor.to(x.dtype) for tensor in given))
         if bound.has_launched:
             self._remember(call, given, bound)
         return y

@@ -9,13 +9,17 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
-from analognn.kernels.cpu import intrinsics
+from analognn.kernels.cpu import intrinsics, routines
 from analognn.kernels.cpu.driver import make_driver
 from analognn.kernels.cpu.native import ENTRY, target_machine
 
 
 def compile_driver(real: str) -> bytes:
     return _object_code(make_driver(getattr(numba, real)), 1)
+
+
+def compile_routine(name: str, real: str) -> bytes:
+    return _object_code(getattr(routines, name)(getattr(numba, real)), 1)
 
 
 def compile_body(source: str) -> bytes:

@@ -46,8 +46,17 @@ from analognn.kernels.cpu.layout import (
 )
 from analognn.kernels.loop import MAX_TENSORS
 
-_helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 _MAX_STREAMS = MAX_TENSORS + 1  # and the index for noise
+
+
+@helper
+def share(count: int, thread_number: int, thread_count: int) -> tuple[int, int]:
+    """This thread's range of `count` things, from the addresses of OpenMP's functions. All of them if those are 0."""
+    if thread_count == 0:
+        return 0, count
+    thread, threads = call_for_int(thread_number), call_for_int(thread_count)
+    return divide(count * thread, threads)[0], divide(count * (thread + 1), threads)[0]
 
 
 def make_driver(real: Any) -> Callable[[int], None]:
@@ -107,7 +116,7 @@ def make_driver(real: Any) -> Callable[[int], None]:
             row = 0
             plane += 1
 
-    visit = _helper(walk)
+    visit = helper(walk)
 
     def driver(arguments: int) -> None:
         launch = pointer(arguments, int64)
@@ -115,10 +124,9 @@ def make_driver(real: Any) -> Callable[[int], None]:
         size, parts, streams = table[SIZE], table[PARTS], table[STREAMS]
         buffers, addresses = address_of(stack_buffer(buffer_bytes, uint8)), stack_buffer(_MAX_STREAMS, int64)
         blocks = divide(size + BLOCK - 1, BLOCK)[0]
-        first, last = 0, parts if launch[THREAD_COUNT] == 0 else 0
-        if launch[THREAD_COUNT] > 0:
-            thread, threads = call_for_int(launch[THREAD_NUMBER]), call_for_int(launch[THREAD_COUNT])
-            first, last = divide(parts * thread, threads)[0], divide(parts * (thread + 1), threads)[0]
+        first, last = 0, 0
+        if launch[THREAD_COUNT] >= 0:
+            first, last = share(parts, launch[THREAD_NUMBER], launch[THREAD_COUNT])
 
         for part in range(first, last):
             begin = divide(blocks * part, parts)[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from analognn.kernels.cpu.source import TYPES, body_source
 from analognn.kernels.loop import Launch, Loop, Prepare
 
 _address = Tensor.data_ptr
+_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 # Below this many operations (about 10 microseconds' worth), waking other threads costs more than it saves.
 _PARALLEL_OPERATIONS = 500_000
 _MEMORY_OPERATIONS = 10  # what moving an element costs, in the same unit
@@ -45,11 +46,26 @@ def _compiler() -> Any:
     return compiler
 
 
+class Routine:
+    """A compiled function of `routines.py`."""
+
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        real = TYPES[dtype]
+        self._address = native.address_of(f"{name} {real}", lambda: _compiler().compile_routine(name, real))
+        self._run = _Entry(self._address)
+
+    def __call__(self, pack: Callable[..., bytes], large: bool, *arguments: float) -> None:
+        if large and not context.forked and (threads := torch.get_num_threads()) > 1 and (openmp := _openmp()):
+            openmp[0](self._address, pack(*openmp[1:], *arguments), threads, 0)
+        else:
+            self._run(pack(0, 0, *arguments))
+
+
 def build(loop: Loop) -> Prepare:
     real, source = TYPES[loop.dtype], body_source(loop)
     driver = native.address_of(f"driver {real}", lambda: _compiler().compile_driver(real))
     body = native.address_of(source, lambda: _compiler().compile_body(source))
-    run = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(driver)
+    run = _Entry(driver)
     words = layout.ADDRESSES + len(loop.inputs) + len(loop.outputs)
     pack = struct.Struct(f"{words}q{loop.numbers}d{loop.keys}q").pack
     openmp = _openmp()
