@@ -40,7 +40,10 @@ def by_hand(model, x):
     return net, ADAM(net.parameters())
 
 
-def analogvnn(model, x):
+def analogvnn(model, x, own_layers=False):
+    """With `own_layers`, its `Linear` and `GeLU` stand for torch's, as in its sample code. It has no convolution."""
+    from analogvnn.nn.activation.Gaussian import GeLU
+    from analogvnn.nn.Linear import Linear
     from analogvnn.nn.module.FullSequential import FullSequential
     from analogvnn.nn.noise.GaussianNoise import GaussianNoise
     from analogvnn.nn.normalize.Clamp import Clamp
@@ -53,9 +56,17 @@ def analogvnn(model, x):
     def shaping():
         return Clamp(), ReducePrecision(precision=PRECISION)
 
+    def own(layer):
+        if own_layers and isinstance(layer, nn.Linear):
+            linear = Linear(layer.in_features, layer.out_features)
+            linear.load_state_dict(layer.state_dict())
+            return linear.to(x.device)
+        return GeLU() if own_layers and isinstance(layer, nn.GELU) else layer
+
     layers = []
     for layer in model:
-        layers += [*shaping(), noise(), layer, noise(), *shaping()] if isinstance(layer, PRODUCTS) else [layer]
+        is_product = isinstance(layer, PRODUCTS)
+        layers += [*shaping(), noise(), own(layer), noise(), *shaping()] if is_product else [own(layer)]
     net, weights = FullSequential(), FullSequential()
     net.add_sequence(*layers)
     weights.add_sequence(*shaping(), noise())

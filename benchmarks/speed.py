@@ -31,13 +31,14 @@ from analognn.hardware import Crossbar, SignalChain
 
 PEERS = {  # the package that each needs, and how it is built
     "hand-written": ("torch", contenders.by_hand),
-    "AnalogVNN": ("analogvnn", contenders.analogvnn),
+    "AnalogVNN": ("analogvnn", partial(contenders.analogvnn, own_layers=True)),
+    "AnalogVNN, torch's layers": ("analogvnn", contenders.analogvnn),
     "aihwkit": ("aihwkit", contenders.aihwkit),
     "aihwkit-lightning": ("aihwkit_lightning", contenders.aihwkit_lightning),
 }
 ROWS = {  # hardware, optimiser, models, peers
-    "SignalChain()": (SignalChain(), ADAM, ["mlp", "cnn"], ["hand-written", "AnalogVNN"]),
-    "Crossbar(read_noise=0, ir_drop=0)": (FAST_CROSSBAR, SGD, ["mlp", "cnn", "wide"], ["aihwkit", "aihwkit-lightning"]),
+    "SignalChain()": (SignalChain(), ADAM, ["mlp", "cnn"], list(PEERS)[:3]),
+    "Crossbar(read_noise=0, ir_drop=0)": (FAST_CROSSBAR, SGD, ["mlp", "cnn", "wide"], list(PEERS)[3:]),
     "Crossbar()": (Crossbar(), SGD, ["cnn"], []),
     "No edits": (None, SGD, ["mlp", "resnet18"], []),
 }
@@ -60,8 +61,9 @@ def training(options):
             base = times.pop("digital")
             row = {"hardware": label, "model": model, "digital, ms": f"{1e3 * statistics.median(base):.2f}"}
             table.append(row | {name: str(ratio(seconds, base)) for name, seconds in times.items()})
-            if "stepwise" in times and "AnalogVNN" in times:
-                yield f"AnalogVNN over the stepwise engine, mlp: {ratio(times['AnalogVNN'], times['stepwise'])}"
+            for name in times if "stepwise" in times else ():
+                if name.startswith("AnalogVNN"):
+                    yield f"{name}, over the stepwise engine, mlp: {ratio(times[name], times['stepwise'])}"
     yield tabulate(table, "keys", "github", disable_numparse=True)
     if missing and not options.alone:
         yield f"Not installed: {', '.join(missing)}"
