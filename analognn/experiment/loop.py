@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
@@ -16,6 +17,9 @@ from tqdm.auto import tqdm
 from analognn.experiment.errors import RunStopped
 from analognn.experiment.split import Data, Split
 
+Score = tuple[Tensor, Tensor, int]  # a batch's mean loss and its correct images, still on the device, and its size
+_UNREAD_STEPS = 100  # on a GPU, where reading a loss makes the host wait
+
 
 @dataclass
 class Tally:
@@ -25,10 +29,17 @@ class Tally:
     correct: int = 0
     images: int = 0
 
-    def add(self, logits: Tensor, labels: Tensor, mean_loss: float) -> None:
-        self.loss_sum += mean_loss * len(labels)
-        self.correct += int((logits.argmax(1) == labels).sum())
-        self.images += len(labels)
+    def add(self, scores: list[Score]) -> list[float]:
+        """Read the scores of some batches, which empties the list, and return their losses."""
+        if not scores:
+            return []
+        losses, correct, images = zip(*scores, strict=True)
+        values = torch.stack(losses).tolist()
+        self.loss_sum = sum(map(operator.mul, values, images), self.loss_sum)
+        self.correct += int(torch.stack(correct).sum())
+        self.images += sum(images)
+        scores.clear()
+        return values
 
     def __add__(self, other: Tally) -> Tally:
         return Tally(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))
@@ -83,28 +94,50 @@ def train_epoch(
 ) -> Tally:
     """One optimiser step, at the next of `rates`, for each batch of images, labels and the weight of its loss."""
     net.train()
-    tally, device = Tally(), device_of(net)
+    tally, device, step = Tally(), device_of(net), 0
+    scores: list[Score] = []
+
+    def check() -> None:
+        losses = tally.add(scores)
+        for number, loss in enumerate(losses, step + 1 - len(losses)):
+            if not all_finite(loss):
+                raise RunStopped(f"The loss turned NaN or infinite at step {number}. Try a lower learning rate.")
+
     for step, (x, y, weight) in enumerate(batches, 1):
-        x, y, rate = x.to(device), y.to(device), next(rates)
+        x, y, rate = _sent(x, device), _sent(y, device), next(rates)
         for group in optimizer.param_groups:
             group["lr"] = rate
         optimizer.zero_grad()
         logits = net(x)
         loss = F.cross_entropy(logits, y)
         (loss if weight == 1 else loss * weight).backward()
-        if not all_finite(value := loss.item()):
-            raise RunStopped(f"The loss turned NaN or infinite at step {step}. Try a lower learning rate.")
+        scores.append(_score(logits, y, loss))
+        if step % _steps_between_reads(device) == 0:
+            check()
         optimizer.step()
-        tally.add(logits, y, value)
+    check()
     return tally
 
 
+def _steps_between_reads(device: torch.device) -> int:
+    return 1 if device.type == "cpu" else _UNREAD_STEPS
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def _score(logits: Tensor, labels: Tensor, loss: Tensor) -> Score:
+    return loss.detach(), (logits.argmax(1) == labels).sum(), len(labels)
+
+
 def measure(net: nn.Module, split: Split, batch_size: int) -> Tally:
-    tally, device = Tally(), device_of(net)
+    tally, device, scores = Tally(), device_of(net), []
     with evaluating(net):
         for x, y in split.batches(batch_size) if len(split) else ():
-            logits, y = net(x.to(device)), y.to(device)
-            tally.add(logits, y, F.cross_entropy(logits, y).item())
+            logits, y = net(_sent(x, device)), _sent(y, device)
+            scores.append(_score(logits, y, F.cross_entropy(logits, y)))
+    tally.add(scores)
     return tally
 
 

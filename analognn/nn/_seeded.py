@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from analognn._torch_private import version
 from analognn.kernels import derive, stream_id
 from analognn.nn import _checks
 
 _LARGEST = 2**63 - 1
+_seen = WeakIdKeyDictionary()  # each buffer's version and seed
 
 
 class Seeded(nn.Module):
@@ -27,8 +30,18 @@ class Seeded(nn.Module):
         self.saved_seed.copy_(_as_bytes(self._key(name)))
 
     def _key(self, purpose: str) -> int:
-        seed = int.from_bytes(bytes(map(round, self.saved_seed.tolist())), "little")
-        return derive(seed, stream_id(purpose))
+        return derive(_read(self.saved_seed), stream_id(purpose))
+
+
+def _read(saved: Tensor) -> int:
+    """Reading makes the host wait for a GPU, so there it is repeated only after a write."""
+    count = -1 if saved.is_cpu else version(saved)
+    if count >= 0 and saved in _seen and _seen[saved][0] == count:
+        return _seen[saved][1]
+    seed = int.from_bytes(bytes(map(round, saved.tolist())), "little")
+    if count >= 0:
+        _seen[saved] = count, seed
+    return seed
 
 
 def _as_bytes(seed: int) -> Tensor:
