@@ -95,11 +95,21 @@ def _child(task, **environment):
 
 
 def memory(options):
-    base = _child("digital")
+    """What glibc keeps of freed memory differs from one process to the next, so these are medians of five."""
+
+    def peaks(label):
+        idle, loaded = zip(*(_child(label) for _ in range(5)), strict=True)
+        return *map(statistics.median, (idle, loaded)), _child(label, MALLOC_MMAP_THRESHOLD_="65536")[1]
+
+    base, table = peaks("digital"), []
     for label in ("SignalChain()", "Crossbar(read_noise=0, ir_drop=0)", "Crossbar()"):
-        pairs = zip(_child(label), base, strict=True)
-        cold, warm = (f"{own / plain:.2f} ({own / 2**20:.0f} of {plain / 2**20:.0f} MiB)" for own, plain in pairs)
-        yield f"Peak memory of a cnn step, {label}: {cold}; once the libraries are loaded, {warm}"
+        pairs = zip(peaks(label), base, strict=True)
+        table.append(
+            [label, *(f"{own / plain:.2f} ({own / 2**20:.0f} of {plain / 2**20:.0f} MiB)" for own, plain in pairs)]
+        )
+    yield tabulate(
+        table, ["peak memory of cnn", "above idle", "libraries loaded", "and freed memory returned"], "github"
+    )
 
 
 def first_step(options):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -82,7 +82,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"], WholeLayer):
         limit = span.measure(x, product)
         driven = x if self.inputs is None else self.inputs(x, unit=limit)
         if dense:
-            sums = dense_tiles(driven, matrix, *span.operands(x), held, sizes)
+            sums = iter(dense_tiles(driven, matrix, *span.operands(x), held, sizes))
         else:
             driven, held = span.learn(x, driven, held)
             if self.outputs is None:
@@ -101,7 +101,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"], WholeLayer):
         return Weights(straight_through(held, matrix) if tracked else held, scales)
 
     def _read_out(
-        self, sums: Iterable[Tensor], x: Tensor, limit: Tensor, weights: Weights, bias: Tensor | None, product: Product
+        self, sums: Iterator[Tensor], x: Tensor, limit: Tensor, weights: Weights, bias: Tensor | None, product: Product
     ) -> Tensor:
         """Take each tile's sums through its converter, and add them up."""
         outputs, scales = self.outputs, weights.scales
@@ -111,23 +111,22 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"], WholeLayer):
         if analog:
             sizes = cut(weights.matrix.shape[1], self.hardware.rows)
             drives, tiles = self._drives(x.detach(), limit, sizes, product), parts(weights.matrix.detach(), sizes)
-        for index, z in enumerate(sums):
-            scale = scales[index]
+        for index, scale in enumerate(scales):
             operands = {"unit": limit * (scale if len(product.shape) == 2 else product.per_output(scale))}
             if analog:
                 tile = (tiles[index] / scale[:, None]).to(weights.matrix.dtype)
-                operands |= self._column_sums(tile, *(drive[index] for drive in drives))
-            total = outputs(z, total=total, **operands)
+                operands |= self._column_sums(tile, *drives.pop(0))  # freed before the sums are taken
+            total = outputs(next(sums), total=total, **operands)
         assert total is not None
         return total
 
     def _drives(self, x: Tensor, limit: Tensor, sizes: tuple[int, ...], product: Product) -> list[Any]:
-        """For x, |x| and x² in the tile's units, what multiplies them by each tile."""
+        """For each tile, what multiplies x, |x| and x² by it, in the tile's units."""
         assert self.magnitude is not None
         size = self.magnitude(x, unit=limit)
         signed = size.copysign(x) if self._has_ir_drop else size
         square = size * size if self._has_read_noise else size
-        return [feeds(drive, sizes, product) for drive in (signed, size, square)]
+        return list(zip(*(feeds(drive, sizes, product) for drive in (signed, size, square)), strict=True))
 
     def _column_sums(self, weights: Tensor, signed: Any, size: Any, square: Any) -> dict[str, Any]:
         """The operands of IR drop and read noise. Both count as noise, so no gradient goes through them."""
