@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ def _recorded(model: nn.Module, editing: Editing, args: Any, kwargs: dict[str, A
             raise GraphError(f'"{path}" is a Network. Put net.source there and edit the whole, or use it unrecorded.')
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise GraphError(f"Record the model inside {type(module).__name__} first, and then wrap the network.")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(f"kwargs must be a dict, not a {type(kwargs).__name__}. Give several inputs as one tuple.")
     args, kwargs = args if type(args) is tuple else (args,), dict(kwargs or {})
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         with torch.no_grad(), training_flags(model, dict.fromkeys(dict(model.named_modules()), False)):

@@ -193,3 +193,8 @@ def test_a_gradient_through_a_cache_is_right_or_refused(engine):
     else:
         with pytest.raises(ann.GraphError, match="use_cache=False"):
             gradient(net)
+
+
+def test_a_second_input_in_the_place_of_kwargs_is_explained():
+    with pytest.raises(TypeError, match=r"not a Tensor. Give several inputs as one tuple"):
+        ann.record(nn.Bilinear(2, 2, 2), torch.ones(2), torch.ones(2))
