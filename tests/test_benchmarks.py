@@ -15,11 +15,11 @@ def load(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:To copy construct")
-@pytest.mark.parametrize("contender", ["by_hand", "analogvnn"])
+@pytest.mark.parametrize("contender", ["hand-written", "AnalogVNN", "AnalogVNN, torch's layers"])
 def test_a_contender_simulates_the_same_signal_chain(contender, load):
     workloads, speed = load("workloads"), load("speed")
     outputs = []
-    for build in workloads.ours(speed.SignalChain(), speed.ADAM), getattr(load("contenders"), contender):
+    for build in workloads.ours(speed.SignalChain(), speed.ADAM), speed.PEERS[contender][1]:
         model, x, _ = workloads.workload("mlp", batch=4)
         net = build(model, x)[0]
         outputs.append(torch.stack([net(x).detach() for _ in range(60)]))

@@ -27,12 +27,15 @@ class CrossbarPass(Pass):
         self, layer: CrossbarLayer, x: Tensor, matrix: Tensor, limit: Tensor, bias: Tensor | None = None
     ) -> None:
         self.sizes = sizes = cut(matrix.shape[1], layer.hardware.rows)
+        if layer.magnitude is not None or sizes[0] != sizes[-1] or not matrix.is_cpu:
+            raise Unpinnable
         self.stacked = len(matrix), len(sizes), sizes[0]
         self.scales = ScaledPeaks(*self.stacked, TINY, matrix.dtype)
-        if layer.magnitude is not None or sizes[0] != sizes[-1] or not matrix.is_cpu or self.scales.routine is None:
+        if self.scales.routine is None:
             raise Unpinnable
         super().__init__(layer, x, unit=limit.detach())
         self.guards.append((operator.getitem, vars(layer), "hardware", layer.hardware))
+        self.guards.append((operator.getitem, self._children, "range", layer.range))
         self.guards.append((getattr, layer.range, "learns", layer.range.learns))
         self.wants_limit, self.learns = limit.requires_grad, limit.requires_grad and layer.range.learns
         self.has_bias = bias is not None

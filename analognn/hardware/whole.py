@@ -25,7 +25,7 @@ from analognn.kernels.context import backend_for, local
 from analognn.kernels.guards import Guard, compiled
 from analognn.kernels.pinned import Pinned, Unpinnable
 
-# Of the input and the result. Above it Python no longer counts, and a single node would hold more memory at once.
+# Of the input, the matrix and the result. Above it Python no longer counts, and one node would hold more at once.
 _MAX_ELEMENTS = 1 << 20
 _MAX_PASSES = 4
 _PAUSE = 200  # calls between two attempts at a pass, which may not pay if shapes or settings keep changing

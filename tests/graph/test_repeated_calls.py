@@ -96,6 +96,17 @@ def test_other_arguments_are_noticed(settled, args, kwargs):
     assert torch.equal(net(X), before)
 
 
+def test_an_argument_of_another_kind_is_noticed():
+    class Adding(nn.Module):
+        def forward(self, x, y):
+            return x + (y is x) + 2 * torch.is_tensor(y) + 4 * getattr(y, "is_sparse", False)
+
+    net = ann.record(Adding(), (X, X.clone()))
+    for other in X.clone(), X, 3, X.clone(), None, X.clone(), X.to_sparse():
+        for _ in range(6):
+            assert torch.equal(net(X, other), net.source(X, other))
+
+
 def test_an_edit_and_its_removal_are_noticed(settled):
     net, twin, before = settled
     handle = net.splice(ann.after("body.1"), nn.ReLU())

@@ -106,6 +106,25 @@ def test_other_settings_give_the_same_bits(compare, chip, calls):
     assert compare(lambda: train(network(chip), 5)) == calls
 
 
+def test_the_signal_chain_is_one_node_on_triton_too(compare):
+    pytest.importorskip("triton")
+    with use_backend("triton"):
+        assert compare(lambda: train(network(CHAIN), 3)) == 2
+
+
+@pytest.mark.parametrize("clipped", [3, 3000], ids=["few", "many"])
+def test_a_first_layers_range_has_the_gradient_of_a_later_ones(clipped):
+    """Where few inputs clip, a first layer takes its input's gradient at those alone."""
+    x, grads = data(1, (400,)).clamp(-1, 1), []
+    x.view(-1)[torch.randperm(x.numel())[:clipped]] *= 1e3
+    for wants_x in (False, True):
+        net = network(CROSSBAR)
+        net(x.clone().requires_grad_(wants_x)).sin().sum().backward()
+        grads.append(layers(net)[0].range.limit.grad)
+    assert grads[0] < 0
+    torch.testing.assert_close(*grads)
+
+
 def noise_of(chain):
     return next(effect for effect in chain if isinstance(effect, ann.nn.GaussianNoise))
 
