@@ -61,6 +61,8 @@ def _same_call(args: tuple[Any, ...], plan: Plan, index: Index) -> Callable[[tup
         return None
     if not all(type(t) in (Tensor, nn.Parameter) and t.layout is torch.strided and not t.is_nested for t in tensors):
         return None
+    if not (alike := lookalike_check(*tensors))(*tensors):  # one is there twice, and a recording may rest on that
+        return None
 
     code = Code()
     name = code.name
@@ -78,5 +80,5 @@ def _same_call(args: tuple[Any, ...], plan: Plan, index: Index) -> Callable[[tup
     for store in stores:
         tests.append(f"len({name(store)}) == {len(store)}")
         tests += [f"{name(store)}[{key!r}] is {name(tensor)}" for key, tensor in store.items()]
-    tests.append(f"{name(lookalike_check(*tensors))}(*args, *{name(tuple(parameters.values()))})")
+    tests.append(f"{name(alike)}(*args, *{name(tuple(parameters.values()))})")
     return code.function("args", ["try:", f"    return {' and '.join(tests)}", "except DELETED:", "    return False"])
