@@ -60,7 +60,7 @@ class Plan:
         return Stepwise(self.program, self.backward)
 
     def engine(self, name: str) -> Engine:
-        return self.static if name == "static" and self.why_stepwise is None else self.stepwise
+        return self.static.run if name == "static" and self.why_stepwise is None else self.stepwise
 
     def view(self, draw: Callable[[Plan], T]) -> T:
         """A graph of this plan, drawn again only when a setting that it shows has changed."""

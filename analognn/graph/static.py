@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from analognn.graph.nodes import CallNode
 from analognn.graph.program import Link, Program, Step
 from analognn.graph.run import Run
 from analognn.graph.taps import Effects, Tap, with_gradient_effects
+from analognn.kernels.guards import Code
 
 # How an instruction's function is called.
 BARE, WITH_RUN, GENERAL = range(3)
@@ -58,7 +59,6 @@ class Static:
             makers.update(dict.fromkeys(step.outputs, previous))
         self.inputs, self.outputs = program.steps[0].outputs, program.steps[-1].inputs
         self.instructions = self._pruned(instructions)
-        self._code = [(i.style, i.function, i.inputs, i.outputs, i.frees, i) for i in self.instructions]
 
     def _fuse(self, previous: Instruction, step: Step) -> bool:
         first, second = previous.effects, step.effects
@@ -105,26 +105,34 @@ class Static:
                 kept.append(instruction)
         return kept[::-1]
 
-    def __call__(self, run: Run, inputs: Sequence[Tensor]) -> list[Tensor]:
-        values: list[Any] = [None] * len(self._program.slots)
-        values[: len(inputs)] = inputs
-        for style, function, reads, writes, frees, instruction in self._code:
-            try:
-                if style == BARE:
-                    values[writes[0]] = function(*[values[slot] for slot in reads])
-                elif style == WITH_RUN:
-                    values[writes[0]] = function(run, *[values[slot] for slot in reads])
-                elif writes:
-                    # A step's slots are consecutive.
-                    values[writes[0] : writes[-1] + 1] = function(run, [values[slot] for slot in reads])
-                else:
-                    function(run, [values[slot] for slot in reads])
-            except Exception as error:
-                name_node(error, instruction.steps[0].name)
-                raise
-            for slot in frees:
-                values[slot] = None
-        return [values[slot] for slot in self.outputs]
+    @cached_property
+    def run(self) -> Callable[[Run, Sequence[Tensor]], list[Tensor]]:
+        """The schedule as straight-line code, with a variable for each slot."""
+        code = Code()
+        lines = [f"[{_variables(self.inputs)}] = inputs", "at = 0", "try:", "    pass"]
+        for at, instruction in enumerate(self.instructions):
+            function, reads, writes = (
+                code.name(instruction.function),
+                _variables(instruction.inputs),
+                instruction.outputs,
+            )
+            if instruction.style == GENERAL:
+                call = f"{function}(run, [{reads}])"
+                call = f"[{_variables(writes)}] = {call}" if writes else call
+            else:
+                call = f"v{writes[0]} = {function}({'run, ' * (instruction.style == WITH_RUN)}{reads})"
+            lines.append(f"    at = {at}; {call}" + "".join(f"; del v{slot}" for slot in instruction.frees))
+        names = [instruction.steps[0].name for instruction in self.instructions]
+        lines += [
+            "except Exception as error:",
+            f"    {code.name(name_node)}(error, {code.name(names)}[at])",
+            "    raise",
+        ]
+        return code.function("run, inputs", [*lines, f"return [{_variables(self.outputs)}]"])
+
+
+def _variables(slots: Sequence[int]) -> str:
+    return ", ".join(f"v{slot}" for slot in slots)
 
 
 def _effects_function(kind: str, effects: Effects) -> Callable[[Run, Tensor], Tensor]:
