@@ -89,7 +89,7 @@ def tile_gradients(
         grad_x = _side_by_side(grads, held, x, sizes)
         grad_x = grad_x if flat else grad_x.reshape(shape)
     if wants_matrix:
-        grad_matrix = _side_by_side([grad.T for grad in grads], x, held, sizes)
+        grad_matrix = _side_by_side([grad.t() for grad in grads], x, held, sizes)
     if limit is not None and grad_limit is None:
         grad_limit = range_gradient(limit, raw, grad_x)
     return grad_x if wants_x else None, grad_matrix, grad_limit

@@ -23,6 +23,7 @@ START = 3.0
 WARM_UP_STEPS, WARM_UP_SIGMAS = 100, 3.0
 DECAY, DECAY_BELOW = 0.001, 0.05  # the pull towards a narrower range, while under this share of inputs is clipped
 QUANTILE = 0.99995
+_FITS_ANY_DTYPE = 65504.0
 KEPT = 2**16  # values that calibration holds: enough for an exact quantile of 1.3e9 inputs
 
 
@@ -161,7 +162,10 @@ def range_gradient(limit: Tensor, x: Tensor | None, grad: Tensor | None) -> Tens
 
 def gradient_under(limit: Tensor, x: Tensor, pressure: float | Tensor, count: float | Tensor) -> Tensor:
     # The range is |limit|, so this has the right sign even if a large step took the parameter below zero.
-    return limit * (pressure + DECAY * (count < DECAY_BELOW * x.numel()))
+    factor = pressure + DECAY * (count < DECAY_BELOW * x.numel())
+    if isinstance(factor, float) and abs(value := limit.item() * factor) < _FITS_ANY_DTYPE:
+        return limit.new_full((), value)  # at half the cost
+    return limit * factor
 
 
 class _RangeGradient(torch.autograd.Function):
