@@ -32,7 +32,7 @@ from analognn.hardware import Crossbar, SignalChain
 PEERS = {  # the package that each needs, and how it is built
     "hand-written": ("torch", contenders.by_hand),
     "AnalogVNN": ("analogvnn", partial(contenders.analogvnn, own_layers=True)),
-    "AnalogVNN, torch's layers": ("analogvnn", contenders.analogvnn),
+    "AnalogVNN with torch's layers": ("analogvnn", contenders.analogvnn),
     "aihwkit": ("aihwkit", contenders.aihwkit),
     "aihwkit-lightning": ("aihwkit_lightning", contenders.aihwkit_lightning),
 }
@@ -57,13 +57,13 @@ def training(options):
                 name: training_step(build, *workload(model, options.device), check=True)
                 for name, build in builds.items()
             }
-            times = interleave(steps, options.rounds)
+            times = interleave(steps, options.rounds * (5 if model == "mlp" else 1))  # its rounds are short and noisy
             base = times.pop("digital")
             row = {"hardware": label, "model": model, "digital, ms": f"{1e3 * statistics.median(base):.2f}"}
             table.append(row | {name: str(ratio(seconds, base)) for name, seconds in times.items()})
             for name in times if "stepwise" in times else ():
                 if name.startswith("AnalogVNN"):
-                    yield f"{name}, over the stepwise engine, mlp: {ratio(times[name], times['stepwise'])}"
+                    yield f"{name} over the stepwise engine, mlp: {ratio(times[name], times['stepwise'])}"
     yield tabulate(table, "keys", "github", disable_numparse=True)
     if missing and not options.alone:
         yield f"Not installed: {', '.join(missing)}"

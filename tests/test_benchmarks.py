@@ -15,7 +15,7 @@ def load(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:To copy construct")
-@pytest.mark.parametrize("contender", ["hand-written", "AnalogVNN", "AnalogVNN, torch's layers"])
+@pytest.mark.parametrize("contender", ["hand-written", "AnalogVNN", "AnalogVNN with torch's layers"])
 def test_a_contender_simulates_the_same_signal_chain(contender, load):
     workloads, speed = load("workloads"), load("speed")
     outputs = []
