@@ -81,4 +81,4 @@ def _same_call(args: tuple[Any, ...], plan: Plan, index: Index) -> Callable[[tup
         tests.append(f"len({name(store)}) == {len(store)}")
         tests += [f"{name(store)}[{key!r}] is {name(tensor)}" for key, tensor in store.items()]
     tests.append(f"{name(alike)}(*args, *{name(tuple(parameters.values()))})")
-    return code.function("args", ["try:", f"    return {' and '.join(tests)}", "except DELETED:", "    return False"])
+    return code.check("args", " and ".join(tests))

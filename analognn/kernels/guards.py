@@ -66,6 +66,10 @@ class Code:
         # Python specialises it for the globals and types that it meets.
         return types.FunctionType(_compiled(parameters, tuple(lines)).replace(), self._objects)
 
+    def check(self, parameters: str, test: str) -> Callable[..., bool]:
+        """A function that gives the value of `test`, or False if something that it reads is gone."""
+        return self.function(parameters, ["try:", f"    return {test}", "except DELETED:", "    return False"])
+
 
 @functools.lru_cache(maxsize=1024)
 def _compiled(parameters: str, lines: tuple[str, ...]) -> types.CodeType:
@@ -78,4 +82,4 @@ def _compiled(parameters: str, lines: tuple[str, ...]) -> types.CodeType:
 def compiled(guards: Iterable[Guard]) -> Callable[[], bool]:
     """`all_hold`, several times as fast."""
     code = Code()
-    return code.function("", ["try:", f"    return {code.holds(guards)}", "except DELETED:", "    return False"])
+    return code.check("", code.holds(guards))
