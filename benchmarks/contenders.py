@@ -41,7 +41,7 @@ def by_hand(model, x):
 
 
 def analogvnn(model, x, own_layers=False):
-    """With `own_layers`, its `Linear` and `GeLU` stand for torch's, as in its sample code. It has no convolution."""
+    """With `own_layers`, its `Linear` and `GeLU` stand for torch's. It has no convolution."""
     from analogvnn.nn.activation.Gaussian import GeLU
     from analogvnn.nn.Linear import Linear
     from analogvnn.nn.module.FullSequential import FullSequential

@@ -36,9 +36,10 @@ PEERS = {  # the package that each needs, and how it is built
     "aihwkit": ("aihwkit", contenders.aihwkit),
     "aihwkit-lightning": ("aihwkit_lightning", contenders.aihwkit_lightning),
 }
+ANALOGVNN = ["AnalogVNN", "AnalogVNN with torch's layers"]
 ROWS = {  # hardware, optimiser, models, peers
-    "SignalChain()": (SignalChain(), ADAM, ["mlp", "cnn"], list(PEERS)[:3]),
-    "Crossbar(read_noise=0, ir_drop=0)": (FAST_CROSSBAR, SGD, ["mlp", "cnn", "wide"], list(PEERS)[3:]),
+    "SignalChain()": (SignalChain(), ADAM, ["mlp", "cnn"], ["hand-written", *ANALOGVNN]),
+    "Crossbar(read_noise=0, ir_drop=0)": (FAST_CROSSBAR, SGD, ["mlp", "cnn", "wide"], ["aihwkit", "aihwkit-lightning"]),
     "Crossbar()": (Crossbar(), SGD, ["cnn"], []),
     "No edits": (None, SGD, ["mlp", "resnet18"], []),
 }
@@ -61,8 +62,8 @@ def training(options):
             base = times.pop("digital")
             row = {"hardware": label, "model": model, "digital, ms": f"{1e3 * statistics.median(base):.2f}"}
             table.append(row | {name: str(ratio(seconds, base)) for name, seconds in times.items()})
-            for name in times if "stepwise" in times else ():
-                if name.startswith("AnalogVNN"):
+            for name in ANALOGVNN:
+                if "stepwise" in times and name in times:
                     yield f"{name} over the stepwise engine, mlp: {ratio(times[name], times['stepwise'])}"
     yield tabulate(table, "keys", "github", disable_numparse=True)
     if missing and not options.alone:
