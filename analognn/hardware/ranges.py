@@ -23,7 +23,7 @@ START = 3.0
 WARM_UP_STEPS, WARM_UP_SIGMAS = 100, 3.0
 DECAY, DECAY_BELOW = 0.001, 0.05  # the pull towards a narrower range, while under this share of inputs is clipped
 QUANTILE = 0.99995
-_FITS_ANY_DTYPE = 65504.0
+_FITS_ANY_DTYPE = 65504.0  # `new_full` raises where a product would overflow to infinity
 KEPT = 2**16  # values that calibration holds: enough for an exact quantile of 1.3e9 inputs
 
 

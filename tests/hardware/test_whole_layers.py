@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import analognn as ann
 from analognn.hardware import Crossbar, SignalChain, whole
+from analognn.hardware.ranges import DECAY, gradient_under
 from analognn.kernels import Chain, observe, use_backend
 
 CHAIN = SignalChain()
@@ -123,6 +124,19 @@ def test_a_first_layers_range_has_the_gradient_of_a_later_ones(clipped):
         grads.append(layers(net)[0].range.limit.grad)
     assert grads[0] < 0
     torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("pressure", [-0.5, -1e6, -1e39])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_the_ranges_gradient_overflows_as_a_product_does(pressure, dtype):
+    limit = torch.tensor(2.0, dtype=dtype)
+    torch.testing.assert_close(gradient_under(limit, torch.zeros(100), pressure, 1.0), limit * (pressure + DECAY))
+
+
+@pytest.mark.parametrize(("batch", "name"), [(2**20 // 24, "_WholeBackward"), (2**20 // 24 + 1, "_FusedBackward")])
+def test_only_a_small_layer_is_one_node(batch, name):
+    net, x = ann.convert(nn.Linear(24, 2), CHAIN, data(0)), data(0, (batch,))
+    assert [net(x) for _ in range(3)][-1].grad_fn.name() == name
 
 
 def noise_of(chain):
