@@ -100,3 +100,25 @@ def test_a_network_pickled_in_format_1_opens_whole(x):
     torch.testing.assert_close(kept["network"].state_dict(), kept["state"], rtol=0, atol=0)
     with ann.noise_key(1):
         torch.testing.assert_close(kept["network"](x), kept["output"], rtol=1e-3, atol=1e-3)
+
+
+def more_format_1():
+    return torch.load(Path(__file__).with_name("networks_format1.pt"), weights_only=False)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", ["reram", "measured", "mesh", "rings", "gains", "wired", "feedback"])
+def test_every_chip_and_wiring_pickled_in_format_1_opens_whole(name, training):
+    """Each network is stored with its state dict, and with its output and gradients under key 1 in both modes."""
+    stored = more_format_1()
+    kept = stored["networks"][name]
+    net = kept["network"].train(training)
+    torch.testing.assert_close(net.state_dict(), kept["state"], rtol=0, atol=0)
+    with ann.noise_key(1):
+        y = net(stored["x"])
+    grads = torch.autograd.grad(y.square().sum(), [p for p in net.parameters() if p.requires_grad])
+    torch.testing.assert_close((y, grads), kept["results"][training], rtol=1e-3, atol=1e-3)
+
+
+def test_sites_pickled_in_format_1_open():
+    assert more_format_1()["sites"] == [ann.grad(ann.after("0")), ann.param("*.weight")]
