@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from analognn import _moved
+
 if TYPE_CHECKING:
     from analognn import analysis, experiment, hardware, kernels, nn, precision
     from analognn import remote as remote  # not in __all__, since it needs an extra
@@ -23,6 +25,8 @@ if TYPE_CHECKING:
         param,
         record,
     )
+
+_moved.install()
 
 __version__ = "0.1.0"
 __all__ = [

@@ -138,10 +138,10 @@ def sweep(
     with _plain_errors("Finished trials and epochs are kept. Run the same command again to go on."):
         if scheduler and jobs:
             raise ExperimentError(f"--jobs {jobs} is for local processes. With --scheduler, size the cluster instead.")
-        from analognn.experiment import grid
+        from analognn.experiment.sweep import grid
 
         trials = grid.read(file, data_dir)
-        from analognn.experiment.sweep import sweep as run_sweep
+        from analognn.experiment.sweep.runner import sweep as run_sweep
 
         outcomes = run_sweep(trials, out, jobs=jobs, threads=threads, scheduler=scheduler, say=_say)
         _say(f"Results: {out / 'results.csv'} and {out / 'heatmap.png'}")

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from analognn.graph.ambient import outside_checkpoint, outside_inference_mode
+from analognn.graph.model.sandbox import sandboxed
+from analognn.graph.model.torch_modes import outside_checkpoint, outside_inference_mode
 from analognn.graph.network import Network, planner_of
-from analognn.graph.sandbox import sandboxed
-from analognn.hardware import stepping
+from analognn.hardware import after_step
 
 
 def modules_of(net: Network) -> list[nn.Module]:
@@ -23,7 +23,7 @@ def modules_of(net: Network) -> list[nn.Module]:
 def untouched(net: Network) -> Iterator[None]:
     """Afterwards, buffers, chips, training flags and generators are as they were."""
     planner = planner_of(net)
-    with planner.lock, outside_inference_mode(), outside_checkpoint(), stepping.suspended():
+    with planner.lock, outside_inference_mode(), outside_checkpoint(), after_step.suspended():
         planner.follow_training_flags()
         try:
             with sandboxed(modules_of(net)):

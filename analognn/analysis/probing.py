@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from analognn._torch_private import in_backward, version
+from analognn.graph.edit.sites import Point, Site, resolve
+from analognn.graph.engines.stepwise import Observer
 from analognn.graph.errors import GraphError, nearest
-from analognn.graph.index import Index
+from analognn.graph.model.index import Index
+from analognn.graph.model.pytree import copy_tree, flatten, is_signal
 from analognn.graph.network import Network, planner_of
-from analognn.graph.sites import Point, Site, resolve
-from analognn.graph.stepwise import Observer
-from analognn.graph.taps import Tap
-from analognn.graph.trees import copy_tree, flatten, is_signal
+from analognn.graph.runtime.splices import Tap
 
 LossFunction = Callable[[Any], Tensor]
 _NEEDS_NO_GRADIENT = ("requires grad", "require grad", "not differentiable with respect to")

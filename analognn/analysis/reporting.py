@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from analognn.analysis.diagnosis import Diagnosis
-from analognn.analysis.explanation import Explanation
-from analognn.analysis.ranking import Ranking
+from analognn.analysis.explanation.record import Explanation
+from analognn.analysis.layers.diagnose import Diagnosis
+from analognn.analysis.layers.sensitivity import Ranking
 
 _PLACES = {Explanation: "step", Diagnosis: "layers", Ranking: "ranking"}
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from analognn.experiment.checkpoint import load_run
-    from analognn.experiment.data import load_data
+    from analognn.experiment.data.load import load_data
     from analognn.experiment.errors import ExperimentError
     from analognn.experiment.loop import evaluate, fit
     from analognn.experiment.models import build_model
@@ -18,7 +18,7 @@ _HOMES = {
     "build_model": "models",
     "evaluate": "loop",
     "fit": "loop",
-    "load_data": "data",
+    "load_data": "data.load",
     "load_run": "checkpoint",
     "write_report": "report",
 }

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from tqdm.auto import tqdm
 
+from analognn.experiment.data.split import Data, Split
 from analognn.experiment.errors import RunStopped
-from analognn.experiment.split import Data, Split
 
 Score = tuple[Tensor, Tensor, int]  # a batch's mean loss and its correct images, still on the device, and its size
 _UNREAD_STEPS = 100  # on a GPU, where reading a loss makes the host wait

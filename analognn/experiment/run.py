@@ -13,12 +13,12 @@ from typing import Any
 import tomli_w
 import torch
 
-from analognn.experiment import checkpoint, config, storage, team
+from analognn.experiment import checkpoint, config, distributed, storage
 from analognn.experiment.config import Experiment
-from analognn.experiment.data import load_data
+from analognn.experiment.data.load import load_data
+from analognn.experiment.data.split import Data
 from analognn.experiment.errors import ExperimentError, RunStopped
 from analognn.experiment.logs import Logs, open_writer
-from analognn.experiment.split import Data
 from analognn.experiment.trainer import Trainer
 
 
@@ -32,7 +32,7 @@ def run(
 ) -> dict[str, Any]:
     """Train in the folder `out`, and return the metrics. Progress is shown only if there is a `say` for it."""
     with ExitStack() as stack:
-        crew = stack.enter_context(team.join(experiment.training.device))
+        crew = stack.enter_context(distributed.join(experiment.training.device))
         verbose = say is not None and crew.rank == 0
         tell = say if say is not None and verbose else lambda _: None
         if crew.device.type == "cuda":  # cuDNN's fastest algorithms would make a resumed run differ

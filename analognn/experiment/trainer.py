@@ -18,12 +18,13 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 import analognn
-from analognn.experiment import chips, loop, split
+from analognn.experiment import chips, loop
 from analognn.experiment.checkpoint import Checkpoint, restore
 from analognn.experiment.config import Experiment, TrainingTable
+from analognn.experiment.data import split
+from analognn.experiment.distributed import Team
 from analognn.experiment.errors import ExperimentError, RunStopped
 from analognn.experiment.models import build_model
-from analognn.experiment.team import Team
 
 _CALIBRATION_IMAGES = 1024
 _BUILD, _ORDER, _TRAIN, _CALIBRATE, _TEST, ANALYSE = range(6)

@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import inspect
+import os
+import warnings
 from collections.abc import Iterable
+
+import torch
+
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
 
 
 class GraphError(ValueError):
@@ -43,3 +50,11 @@ def name_node(error: BaseException, name: str) -> None:
         error.args = (f"{error} ({where})",)
     if where not in str(error):
         error.add_note(where)
+
+
+def warn(message: str) -> None:
+    """Warn in the name of the user's line."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

@@ -11,16 +11,18 @@ import torch
 from torch import Tensor, nn
 
 from analognn._torch_private import MODULE_INTERNALS, children_by_name, outside_compiler, share_state
-from analognn.graph import dags, editor
-from analognn.graph.editing import Editing
-from analognn.graph.edits import Handle
+from analognn.graph import apply_edits
+from analognn.graph.edit.edit_list import Editing
+from analognn.graph.edit.handle import Handle
+from analognn.graph.edit.sites import Selector, Site
+from analognn.graph.edit.state_keys import PREFIX, Children, initial_state, shared_keys
+from analognn.graph.engines.planner import Planner
 from analognn.graph.errors import GraphError
-from analognn.graph.example import Example
-from analognn.graph.methods import on_hardware
-from analognn.graph.planner import Planner
-from analognn.graph.printing import Schedule, Summary, summarise
-from analognn.graph.sites import Selector, Site
-from analognn.graph.state import PREFIX, Children, initial_state, shared_keys
+from analognn.graph.recording.example_call import Example
+from analognn.graph.source_methods import on_hardware
+from analognn.graph.views import networkx_graphs
+from analognn.graph.views.schedule import Schedule
+from analognn.graph.views.summary import Summary, summarise
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -80,12 +82,12 @@ class Network(nn.Module):
     @property
     def forward_graph(self) -> nx.MultiDiGraph[str]:
         """Calls, operations, parameters and spliced effects, for the recorded input. Read-only."""
-        return self._planner.example_plan().view(dags.forward_graph)
+        return self._planner.example_plan().view(networkx_graphs.forward_graph)
 
     @property
     def backward_graph(self) -> nx.MultiDiGraph[str]:
         """Derivatives, rules, gradient effects, sums, routes and stops, for the recorded input. Read-only."""
-        return self._planner.example_plan().view(dags.backward_graph)
+        return self._planner.example_plan().view(networkx_graphs.backward_graph)
 
     @property
     def schedule(self) -> Schedule:
@@ -98,23 +100,23 @@ class Network(nn.Module):
 
     def splice(self, site: Site, *modules: nn.Module) -> Handle:
         """Insert a copy of `modules` at each match of `site`."""
-        return editor.splice(self._planner, site, modules)
+        return apply_edits.splice(self._planner, site, modules)
 
     def detach(self, site: Site) -> Handle:
         """Pass the value at `site` on, and drop the gradient that its consumers send back."""
-        return editor.detach(self._planner, site)
+        return apply_edits.detach(self._planner, site)
 
     def set_backward(self, selector: Selector, rule: Callable[..., Any]) -> Handle:
         """Take the gradient of each selected node's input from `rule(grad, call)`."""
-        return editor.set_backward(self._planner, selector, rule)
+        return apply_edits.set_backward(self._planner, selector, rule)
 
     def route(self, source: Site, target: Site, *modules: nn.Module) -> Handle:
         """Send the gradient at `source` through a copy of `modules`, and add it at each match of `target`."""
-        return editor.route(self._planner, source, target, modules)
+        return apply_edits.route(self._planner, source, target, modules)
 
     def replace(self, selector: Selector, factory: Callable[[nn.Module], nn.Module]) -> Handle:
         """Run `factory(module)` in the place of each selected module."""
-        return editor.replace(self._planner, selector, factory)
+        return apply_edits.replace(self._planner, selector, factory)
 
     def reset_recordings(self) -> None:
         """Record afresh at the next call. Needed after changing a Python attribute that a container's forward reads."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from analognn.graph.patching import real_parameter
+from analognn.graph.model.weight_swap import real_parameter
 
 Reports = list[tuple["Product", Tensor, Tensor | None]]
 _reports: ContextVar[Reports | None] = ContextVar("reports", default=None)

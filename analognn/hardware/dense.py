@@ -14,11 +14,11 @@ from torch import Tensor
 
 from analognn._torch_private import direct_apply, is_plain_eager
 from analognn.graph.product import Product
-from analognn.hardware.ranges import gradient_under, range_gradient
-from analognn.hardware.reductions import sparse_clipping_pressure
+from analognn.hardware.crossbar.input_range import gradient_under, range_gradient
+from analognn.hardware.statistics import sparse_clipping_pressure
 from analognn.hardware.tiles import parts
 from analognn.kernels import straight_through
-from analognn.kernels.backends import is_plain
+from analognn.kernels.backends.kernel import is_plain
 
 
 def is_dense(x: Tensor, matrix: Tensor, product: Product) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from analognn.graph.product import Product
-from analognn.hardware.transforms import ONE_CHIP, on_plain_tensors
+from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels import derive, stream_id
 
 H = TypeVar("H")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from analognn.graph.product import Product
-from analognn.hardware.devices import Device
+from analognn.hardware.crossbar.devices import Device
 from analognn.kernels import normal, uniform
 
 

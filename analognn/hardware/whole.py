@@ -20,7 +20,7 @@ from analognn._torch_private import children_by_name, direct_apply, lookalike_ch
 from analognn.graph.product import Product
 from analognn.hardware.dense import is_dense
 from analognn.kernels import straight_through
-from analognn.kernels.backends import is_plain
+from analognn.kernels.backends.kernel import is_plain
 from analognn.kernels.context import backend_for, local
 from analognn.kernels.guards import Guard, compiled
 from analognn.kernels.pinned import Pinned, Unpinnable

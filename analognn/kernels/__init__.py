@@ -2,11 +2,11 @@
 
 from analognn.kernels.chain import Chain, StraightThrough, draws_noise, fusible
 from analognn.kernels.context import observe, use_backend
+from analognn.kernels.describe import formula_text
 from analognn.kernels.elementwise import Elementwise
-from analognn.kernels.keys import derive, next_key, noise_scope, stream_id
-from analognn.kernels.noise import Noise, normal, uniform
+from analognn.kernels.rng.draws import Noise, normal, uniform
+from analognn.kernels.rng.keys import derive, next_key, noise_scope, stream_id
 from analognn.kernels.surrogate import straight_through
-from analognn.kernels.text import formula_text
 
 __all__ = [
     "Chain",

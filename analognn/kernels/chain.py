@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 
 from analognn._torch_private import CHILDREN_ATTRIBUTE, HOOK_ATTRIBUTES, children_by_name, has_global_hooks, has_hooks
+from analognn.kernels.describe import describe
 from analognn.kernels.elementwise import Elementwise, member_for, mentions_noise
-from analognn.kernels.fusion import Item, Member, Through, names_taken
 from analognn.kernels.guards import Guard, has_length, is_empty
-from analognn.kernels.plan import Planned, plan_of, run_effects
-from analognn.kernels.text import describe
+from analognn.kernels.runtime.chain_plan import Planned, plan_of, run_effects
+from analognn.kernels.runtime.members import Item, Member, Through, names_taken
 
 
 class Chain(Planned, nn.Sequential):

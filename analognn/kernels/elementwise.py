@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from analognn.kernels.fusion import Item, Member
 from analognn.kernels.guards import Guard
-from analognn.kernels.plan import Planned, run_effects
+from analognn.kernels.runtime.chain_plan import Planned, run_effects
+from analognn.kernels.runtime.members import Item, Member
 
 
 class Elementwise(Planned):

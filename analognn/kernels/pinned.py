@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from analognn.kernels.bound import Bound
 from analognn.kernels.chain import Chain
 from analognn.kernels.context import local
 from analognn.kernels.guards import Guard
-from analognn.kernels.keys import derive, take_key
-from analognn.kernels.plan import plan_of
-from analognn.kernels.stage import Stage
-from analognn.kernels.steps import named
-from analognn.kernels.variant import signature_of
+from analognn.kernels.rng.keys import derive, take_key
+from analognn.kernels.runtime.chain_plan import plan_of
+from analognn.kernels.runtime.fused_call import Bound
+from analognn.kernels.runtime.fused_group import Stage
+from analognn.kernels.runtime.specialisation import signature_of
+from analognn.kernels.runtime.unfused import named
 
 
 class Unpinnable(Exception):

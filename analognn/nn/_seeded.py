@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from analognn import _settings
 from analognn._torch_private import version
 from analognn.kernels import derive, stream_id
-from analognn.nn import _checks
 
 _LARGEST = 2**63 - 1
 _seen = WeakIdKeyDictionary()  # each buffer's version and seed
@@ -22,7 +22,7 @@ class Seeded(nn.Module):
     def _start_seed(self, seed: int | None) -> None:
         if seed is None:
             seed = int(torch.randint(_LARGEST, (), device="cpu"))
-        _checks.whole(0, _LARGEST)(f"{type(self).__name__}'s seed", seed)
+        _settings.whole(0, _LARGEST)(f"{type(self).__name__}'s seed", seed)
         # Its bytes as floats, which survive bfloat16. Weight averaging would change an integer buffer.
         self.register_buffer("saved_seed", _as_bytes(int(seed)))
 

@@ -13,14 +13,14 @@ from typing import Any, ClassVar, Literal, Self
 import torch
 from torch import Tensor, distributions
 
+from analognn import _settings
+from analognn._settings import Check, Checked
 from analognn.kernels import Elementwise, Noise, normal, straight_through
-from analognn.nn import _checks
-from analognn.nn._checks import Check, Checked
 from analognn.nn._seeded import Seeded
 
 
 def half_step(precision: int) -> float:
-    _checks.precision("precision", precision)
+    _settings.precision("precision", precision)
     return 1 / (2 * precision)
 
 
@@ -45,7 +45,7 @@ class _Additive(Checked, Elementwise):
     @classmethod
     def from_leakage(cls, leakage: float, precision: int) -> Self:
         """The noise that moves a share `leakage` of values to another multiple of `1 / precision`."""
-        _checks.leakage("leakage", leakage)
+        _settings.leakage("leakage", leakage)
         return cls(half_step(precision) / cls._reach(float(leakage)))
 
     def leakage(self, precision: int) -> float | Tensor:
@@ -59,7 +59,7 @@ class _Additive(Checked, Elementwise):
 class GaussianNoise(_Additive):
     """Add normal noise with the standard deviation `std`."""
 
-    checks: ClassVar[dict[str, Check]] = {"std": _checks.non_negative}
+    checks: ClassVar[dict[str, Check]] = {"std": _settings.non_negative}
 
     def __init__(self, std: float | Tensor) -> None:
         super().__init__()
@@ -84,7 +84,7 @@ class GaussianNoise(_Additive):
 class LaplaceNoise(_Additive):
     """Add noise whose density falls as `exp(-|n| / scale)`."""
 
-    checks: ClassVar[dict[str, Check]] = {"scale": _checks.non_negative}
+    checks: ClassVar[dict[str, Check]] = {"scale": _settings.non_negative}
 
     def __init__(self, scale: float | Tensor) -> None:
         super().__init__()
@@ -114,7 +114,7 @@ class UniformNoise(_Additive):
     `from_leakage(0, precision)` is half a step wide: the widest noise that never changes a level.
     """
 
-    checks: ClassVar[dict[str, Check]] = {"half_width": _checks.non_negative}
+    checks: ClassVar[dict[str, Check]] = {"half_width": _settings.non_negative}
 
     def __init__(self, half_width: float | Tensor) -> None:
         super().__init__()
@@ -139,7 +139,7 @@ class UniformNoise(_Additive):
 class MultiplicativeNoise(Checked, Elementwise):
     """Multiply by a normal draw with mean 1 and the standard deviation `std`."""
 
-    checks: ClassVar[dict[str, Check]] = {"std": _checks.non_negative}
+    checks: ClassVar[dict[str, Check]] = {"std": _settings.non_negative}
 
     def __init__(self, std: float | Tensor) -> None:
         super().__init__()
@@ -158,9 +158,9 @@ class FixedMismatch(Checked, Seeded, Elementwise):
     """
 
     checks: ClassVar[dict[str, Check]] = {
-        "gain_std": _checks.non_negative,
-        "offset_std": _checks.non_negative,
-        "axis": _checks.also("all", _checks.axes),
+        "gain_std": _settings.non_negative,
+        "offset_std": _settings.non_negative,
+        "axis": _settings.also("all", _settings.axes),
     }
 
     def __init__(
@@ -178,7 +178,7 @@ class FixedMismatch(Checked, Seeded, Elementwise):
         self._start_seed(seed)
 
     def operands(self, x: Tensor) -> dict[str, Tensor | float]:
-        varying = range(x.dim()) if isinstance(self.axis, str) else _checks.axes_of(x, self.axis, self)
+        varying = range(x.dim()) if isinstance(self.axis, str) else _settings.axes_of(x, self.axis, self)
         shape = [size if axis in varying else 1 for axis, size in enumerate(x.shape)]
         dtype = torch.promote_types(x.dtype, torch.float32)
         return {

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from analognn import _settings
+from analognn._settings import Check, Checked
 from analognn.kernels import Elementwise, Noise
-from analognn.nn import _checks
-from analognn.nn._checks import Check, Checked
 
 _NORM_FLOOR = 1e-4
 
@@ -23,7 +23,7 @@ def clip(x: Tensor, low: float | Tensor, high: float | Tensor) -> Tensor:
 class Clamp(Checked, Elementwise):
     """Saturate at `low` and `high`. No gradient passes where it clipped."""
 
-    checks: ClassVar[dict[str, Check]] = {"low": _checks.real, "high": _checks.real}
+    checks: ClassVar[dict[str, Check]] = {"low": _settings.real, "high": _settings.real}
 
     def __init__(self, low: float | Tensor = -1.0, high: float | Tensor = 1.0) -> None:
         super().__init__()
@@ -53,9 +53,9 @@ class LpNorm(Checked, Elementwise):
     """
 
     checks: ClassVar[dict[str, Check]] = {
-        "p": _checks.number("a number above 0, such as 1, 2 or math.inf", lambda p: p > 0, tensors=False),
-        "per": _checks.one_of("sample", "tensor"),
-        "unit_max": _checks.flag,
+        "p": _settings.number("a number above 0, such as 1, 2 or math.inf", lambda p: p > 0, tensors=False),
+        "per": _settings.one_of("sample", "tensor"),
+        "unit_max": _settings.flag,
     }
 
     def __init__(self, p: float, per: Literal["sample", "tensor"] = "sample", unit_max: bool = False) -> None:

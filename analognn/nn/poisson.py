@@ -8,9 +8,9 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor
 
+from analognn import _settings
+from analognn._settings import Check, Checked
 from analognn.kernels import Elementwise, Noise, straight_through
-from analognn.nn import _checks
-from analognn.nn._checks import Check, Checked
 from analognn.nn.noise import GaussianNoise, half_step
 
 _SMALL_MEAN = 8.0
@@ -21,7 +21,7 @@ _LEAKAGE_TOLERANCE = 0.005
 class PoissonNoise(Checked, Elementwise):
     """Count photons: `sign(x) * Poisson(|x| * rate) / rate`, where `rate` is the mean count at 1. None is off."""
 
-    checks: ClassVar[dict[str, Check]] = {"rate": _checks.also(None, _checks.positive)}
+    checks: ClassVar[dict[str, Check]] = {"rate": _settings.also(None, _settings.positive)}
 
     def __init__(self, rate: float | Tensor | None) -> None:
         super().__init__()
@@ -47,8 +47,8 @@ class PoissonNoise(Checked, Elementwise):
         Counts are whole, so leakage is a saw-toothed function of the rate, and several rates may give it. This takes
         the one nearest to the normal approximation.
         """
-        _checks.leakage("leakage", leakage)
-        _checks.precision("precision", precision)
+        _settings.leakage("leakage", leakage)
+        _settings.precision("precision", precision)
         return cls(_rate(float(leakage), int(precision)) if leakage else None)
 
     def leakage(self, precision: int) -> float | Tensor:

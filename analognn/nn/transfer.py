@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from analognn import _settings
+from analognn._settings import Check, Checked
+from analognn._tables import read_points
 from analognn.kernels import Elementwise, Noise, straight_through
-from analognn.nn import _checks
-from analognn.nn._checks import Check, Checked
-from analognn.nn._points import read_points
 from analognn.nn.normalize import clip
 
 
@@ -23,9 +23,9 @@ class BinaryStep(Checked, Elementwise):
     """
 
     checks: ClassVar[dict[str, Check]] = {
-        "threshold": _checks.finite,
-        "slope": _checks.non_negative,
-        "width": _checks.number("a number above 0, or math.inf", lambda width: width > 0),
+        "threshold": _settings.finite,
+        "slope": _settings.non_negative,
+        "width": _settings.number("a number above 0, or math.inf", lambda width: width > 0),
     }
 
     def __init__(
@@ -44,7 +44,7 @@ class BinaryStep(Checked, Elementwise):
 class GaussianActivation(Checked, Elementwise):
     """`exp(-(x / width) ** 2)`."""
 
-    checks: ClassVar[dict[str, Check]] = {"width": _checks.positive}
+    checks: ClassVar[dict[str, Check]] = {"width": _settings.positive}
 
     def __init__(self, width: float | Tensor = 1.0) -> None:
         super().__init__()
@@ -74,8 +74,8 @@ class MeasuredCurve(Elementwise):
                 "MeasuredCurve needs two lists of equal length with at least 2 points, "
                 f"not shapes {tuple(xs.shape)} and {tuple(ys.shape)}."
             )
-        _checks.finite("Each of MeasuredCurve's inputs", xs)
-        _checks.finite("Each of MeasuredCurve's outputs", ys)
+        _settings.finite("Each of MeasuredCurve's inputs", xs)
+        _settings.finite("Each of MeasuredCurve's outputs", ys)
         xs, order = xs.sort()
         if len(repeated := xs[1:][xs.diff() == 0]):
             raise ValueError(

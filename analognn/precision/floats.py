@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from analognn import _settings
+from analognn._settings import Check, Checked
 from analognn.kernels import Elementwise, Noise, straight_through
-from analognn.nn import _checks
-from analognn.nn._checks import Check, Checked
 from analognn.nn.normalize import clip
 
 
@@ -21,10 +21,10 @@ class SmallFloat(Checked, Elementwise):
     """
 
     checks: ClassVar[dict[str, Check]] = {
-        "exponent_bits": _checks.whole(2, 8),
-        "mantissa_bits": _checks.whole(0, 23),
-        "reserved": _checks.one_of("top_exponent", "top_code", None),
-        "saturate": _checks.flag,
+        "exponent_bits": _settings.whole(2, 8),
+        "mantissa_bits": _settings.whole(0, 23),
+        "reserved": _settings.one_of("top_exponent", "top_code", None),
+        "saturate": _settings.flag,
     }
 
     def __init__(

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from analognn import _settings
+from analognn._settings import Check, Checked
 from analognn.kernels import Elementwise, Noise, straight_through
-from analognn.nn import _checks
-from analognn.nn._checks import Check, Checked
 from analognn.nn.normalize import clip
 from analognn.precision.reduce import round_stochastically
 
@@ -27,11 +27,11 @@ class Quantize(Checked, Elementwise):
     """
 
     checks: ClassVar[dict[str, Check]] = {
-        "bits": _checks.whole(1, 32),
-        "bound": _checks.also("max", _checks.positive),
-        "signed": _checks.flag,
-        "axis": _checks.also(None, _checks.axes),
-        "stochastic": _checks.flag,
+        "bits": _settings.whole(1, 32),
+        "bound": _settings.also("max", _settings.positive),
+        "signed": _settings.flag,
+        "axis": _settings.also(None, _settings.axes),
+        "stochastic": _settings.flag,
     }
 
     def __init__(
@@ -60,7 +60,7 @@ class Quantize(Checked, Elementwise):
     def operands(self, x: Tensor) -> dict[str, Tensor | float]:
         if not self.needs_input():
             return {}
-        kept = set() if self.axis is None else _checks.axes_of(x, self.axis, self)
+        kept = set() if self.axis is None else _settings.axes_of(x, self.axis, self)
         if isinstance(self.bound, Tensor):
             shape = [size if axis in kept else 1 for axis, size in enumerate(x.shape)]
             if self.bound.numel() not in (1, torch.Size(shape).numel()):

@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from analognn import _settings
+from analognn._settings import Check, Checked
 from analognn.kernels import Elementwise, Noise, straight_through
-from analognn.nn import _checks
-from analognn.nn._checks import Check, Checked
 
 
 def round_stochastically(x: Tensor, noise: Noise) -> Tensor:
@@ -21,7 +21,7 @@ def round_stochastically(x: Tensor, noise: Noise) -> Tensor:
 class ReducePrecision(Checked, Elementwise):
     """Round to a multiple of `1 / precision`: away from zero where the fraction of a step is above `divide`."""
 
-    checks: ClassVar[dict[str, Check]] = {"precision": _checks.precision, "divide": _checks.fraction}
+    checks: ClassVar[dict[str, Check]] = {"precision": _settings.precision, "divide": _settings.fraction}
 
     def __init__(self, precision: int | Tensor, divide: float | Tensor = 0.5) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class ReducePrecision(Checked, Elementwise):
 class StochasticReducePrecision(Checked, Elementwise):
     """Round to one of the two nearest multiples of `1 / precision`, so that the mean is the input."""
 
-    checks: ClassVar[dict[str, Check]] = {"precision": _checks.precision}
+    checks: ClassVar[dict[str, Check]] = {"precision": _settings.precision}
 
     def __init__(self, precision: int | Tensor) -> None:
         super().__init__()

@@ -6,8 +6,9 @@ import pytest
 import tomli_w
 
 import analognn as ann
-from analognn.experiment import ExperimentError, chips, config, grid
+from analognn.experiment import ExperimentError, chips, config
 from analognn.experiment.names import HARDWARE
+from analognn.experiment.sweep import grid
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 SAMPLE = '# café\nseed = 3\n[data]\nname = "mnist"\n[training]\nlr = 0.5\n'

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from analognn.experiment import ExperimentError, folder, load_data
-from analognn.experiment.split import Split, flip, shift
+from analognn.experiment import ExperimentError, load_data
+from analognn.experiment.data import folder
+from analognn.experiment.data.split import Split, flip, shift
 
 PIXELS = np.arange(6 * 4 * 4, dtype=np.uint8).reshape(6, 4, 4)
 LABELS = np.array([3, 1, 4, 1, 5, 9], np.uint8)

@@ -121,7 +121,7 @@ def test_an_unfinished_run_needs_resume_and_its_own_settings_and_data(study, mon
     Path("run/experiment.toml").write_text(edited)
     other = load_data()
     other.train.labels.copy_(other.train.labels.roll(1))
-    monkeypatch.setattr("analognn.experiment.data._digits", lambda: other)
+    monkeypatch.setattr("analognn.experiment.data.load._digits", lambda: other)
     study.train(DIGITAL, "--resume").refused("The data is not what this run began with")
 
 

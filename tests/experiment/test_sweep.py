@@ -15,8 +15,9 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
-from analognn.experiment import heatmap, pools, storage
-from analognn.experiment.heatmap import Cell
+from analognn.experiment import storage
+from analognn.experiment.sweep import heatmap, pools
+from analognn.experiment.sweep.heatmap import Cell
 
 # Four steps an epoch, eight a trial.
 BASE = """

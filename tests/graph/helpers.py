@@ -6,7 +6,7 @@ from collections import OrderedDict
 import torch
 from torch import nn
 
-from analognn.graph.trees import copy_tree, flatten
+from analognn.graph.model.pytree import copy_tree, flatten
 
 
 def mlp():

@@ -9,8 +9,8 @@ from torch import nn
 
 import analognn as ann
 from analognn.graph import converted_layers
+from analognn.graph.engines.planner import SIGNATURES
 from analognn.graph.network import planner_of
-from analognn.graph.planner import SIGNATURES
 from tests.graph.helpers import Model, Scale, Shift, assert_like_source, mlp
 from tests.graph.zoo import gpt2_model
 

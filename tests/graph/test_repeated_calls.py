@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import analognn as ann
-from analognn.graph.planner import Planner
+from analognn.graph.engines.planner import Planner
 
 
 class Model(nn.Module):

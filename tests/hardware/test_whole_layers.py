@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import analognn as ann
 from analognn.hardware import Crossbar, SignalChain, whole
-from analognn.hardware.ranges import DECAY, gradient_under
+from analognn.hardware.crossbar.input_range import DECAY, gradient_under
 from analognn.kernels import Chain, observe, use_backend
 
 CHAIN = SignalChain()

@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from analognn.kernels import Chain, backends, cache, use_backend
-from analognn.kernels.cpu import launch, native
-from analognn.kernels.program import Program
+from analognn.kernels import Chain, use_backend
+from analognn.kernels.backends import disk_cache, kernel
+from analognn.kernels.backends.cpu import launch, native
+from analognn.kernels.runtime.fused_op import Program
 from tests.kernels.samples import Formula, Gauss, with_gradients
 
 SCRIPT = """
@@ -42,7 +43,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_warm_process_needs_no_numba_starts_no_threads_and_can_fork(folder, monkeypatch):
-    from analognn.kernels.noise import _LOOPS
+    from analognn.kernels.rng.draws import _LOOPS
 
     monkeypatch.setattr(native, "_loaded", {})
     launch.build(_LOOPS["normal"])
@@ -54,19 +55,19 @@ def test_a_warm_process_needs_no_numba_starts_no_threads_and_can_fork(folder, mo
     "damage", [lambda data: data[:-1], lambda data: b"", lambda data: data[:50] + b"?" + data[51:]]
 )
 def test_a_damaged_entry_is_a_miss(folder, damage):
-    cache.write("a", bytes(100))
-    assert cache.read("a") == bytes(100)
+    disk_cache.write("a", bytes(100))
+    assert disk_cache.read("a") == bytes(100)
     (path,) = folder.iterdir()
     path.write_bytes(damage(path.read_bytes()))
-    assert cache.read("a") is None
-    cache.write("a", b"new")
-    assert cache.read("a") == b"new"
+    assert disk_cache.read("a") is None
+    disk_cache.write("a", b"new")
+    assert disk_cache.read("a") == b"new"
 
 
 def test_an_entry_under_another_name_is_a_miss(folder):
-    cache.write("a", b"code")
+    disk_cache.write("a", b"code")
     (folder / "a.kernel").rename(folder / "b.kernel")
-    assert cache.read("b") is None
+    assert disk_cache.read("b") is None
 
 
 def test_kernels_run_when_the_cache_cannot_be_written(folder):
@@ -81,8 +82,8 @@ def test_contending_writers_never_leave_half_an_entry(folder):
 
     def work(content):
         for _ in range(20):
-            cache.write("a", content)
-            assert cache.read("a") in contents
+            disk_cache.write("a", content)
+            assert disk_cache.read("a") in contents
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, contents))
@@ -95,9 +96,9 @@ def test_a_kernel_that_fails_warns_once_and_gives_the_result_of_torch(when, monk
         raise RuntimeError("no compiler")
 
     monkeypatch.setattr(launch, "build", fail if when == "build" else lambda loop: fail)
-    monkeypatch.setattr(backends, "_warned", set())
-    monkeypatch.setattr("analognn.kernels.program.kernel_for", backends.Kernel)
-    monkeypatch.setattr("analognn.kernels.variant.program_for", functools.cache(Program))
+    monkeypatch.setattr(kernel, "_warned", set())
+    monkeypatch.setattr("analognn.kernels.runtime.fused_op.kernel_for", kernel.Kernel)
+    monkeypatch.setattr("analognn.kernels.runtime.specialisation.program_for", functools.cache(Program))
     chain, x = Chain(Gauss(), Formula(lambda x: x.clamp(-1, 1) * x)), torch.randn(50)
     with pytest.warns(RuntimeWarning, match="no compiler") as warnings:
         results = [with_gradients(lambda x: chain.run(x, [1, 2]), x) for _ in range(3)]

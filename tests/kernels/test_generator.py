@@ -5,7 +5,7 @@ import torch
 from scipy import special, stats
 
 from analognn.kernels import Chain, Elementwise, derive, next_key, noise_scope, normal, stream_id, uniform, use_backend
-from analognn.kernels.generator import to_normal, to_uniform
+from analognn.kernels.ir.random_bits import to_normal, to_uniform
 from tests.kernels.samples import Gauss
 
 N = 1 << 20

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from analognn.kernels import Chain, Elementwise, backends, next_key, noise_scope, normal, use_backend
+from analognn.kernels import Chain, Elementwise, next_key, noise_scope, normal, use_backend
+from analognn.kernels.backends import kernel
 from tests.kernels.samples import Affine, Clip, Formula, Gauss, Round, converter
 
 X = torch.tensor([1.0, -2.0, 3.0])
@@ -125,14 +126,14 @@ def test_annealing_compiles_nothing():
     chain, power, x = converter(), Chain(Scale(lambda s: s.base**s.factor)), torch.randn(100)
     power[0].base = torch.tensor(2.0)
     chain(x), power(X)
-    built = backends.kernel_for.cache_info().misses
+    built = kernel.kernel_for.cache_info().misses
     for step, value in enumerate([3.0, 2.0, 1.0, 0.5, 0.0, 1]):
         chain[0].bound, chain[1].bits, chain[2].std, power[0].factor = value, step + 1, value, value
         actual = chain.run(x, [1, 2, 3])
         with use_backend("torch"):
             assert torch.equal(actual, Chain(Clip(value), Round(step + 1), Gauss(value)).run(x, [1, 2, 3]))
         assert_scales(power, 2**value)
-    assert backends.kernel_for.cache_info().misses == built
+    assert kernel.kernel_for.cache_info().misses == built
 
 
 class Halve(torch.autograd.Function):

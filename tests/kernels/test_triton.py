@@ -50,7 +50,7 @@ def outcome(name, device="cpu", key=1):
 def test_kernels_match_torch_and_compile_for_sm_90(name, monkeypatch, tmp_path):
     from triton.runtime.interpreter import GridExecutor
 
-    from analognn.kernels.cuda import launch
+    from analognn.kernels.backends.cuda import launch
 
     launches = []
     interpret = GridExecutor.__call__
@@ -60,7 +60,7 @@ def test_kernels_match_torch_and_compile_for_sm_90(name, monkeypatch, tmp_path):
     monkeypatch.setattr(
         launch, "describe", lambda loop, t: loops.append((loop, describe(loop, t)[0])) or describe(loop, t)
     )
-    monkeypatch.setattr("analognn.kernels.backends._MAX_LAYOUTS", 0)
+    monkeypatch.setattr("analognn.kernels.backends.kernel._MAX_LAYOUTS", 0)
     with use_backend("triton"):
         actual = outcome(name)
     with use_backend("torch"):

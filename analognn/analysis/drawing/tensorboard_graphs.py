@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analognn.analysis.drawing.dot import printable
-from analognn.analysis.plain import graph_data
+from analognn.analysis.to_json import graph_data
 from analognn.graph.network import Network, planner_of
 
 if TYPE_CHECKING:

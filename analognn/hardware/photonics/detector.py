@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from analognn import _settings
+from analognn._settings import Check, Checked
 from analognn.hardware.description import Description, setting
 from analognn.kernels import Elementwise, Noise
-from analognn.nn import _checks
-from analognn.nn._checks import Check, Checked
 
 CHARGE = 1.602176634e-19  # C
 BOLTZMANN = 1.380649e-23  # J/K
@@ -58,7 +58,7 @@ class DetectorNoise(Checked, Elementwise):
     """
 
     checks: ClassVar[dict[str, Check]] = {
-        name: _checks.non_negative if name in ("temperature", "dark_current") else _checks.positive
+        name: _settings.non_negative if name in ("temperature", "dark_current") else _settings.positive
         for name in _SETTINGS
     }
 

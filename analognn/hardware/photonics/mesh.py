@@ -12,11 +12,11 @@ from torch.nn import functional as F
 
 from analognn.graph.product import Product
 from analognn.hardware.description import setting
+from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.hardware.photonics import clements
 from analognn.hardware.photonics.core import PhotonicLayer, Transfer, converter, finite, working_dtype
 from analognn.hardware.photonics.detector import Receiver
 from analognn.hardware.photonics.sampling import simulate_some
-from analognn.hardware.transforms import ONE_CHIP, on_plain_tensors
 from analognn.kernels import Elementwise, Noise, normal, uniform
 
 # The heater law φ = Γ·V², with the constants that torchonn uses, and the spread of Γ in L2ight's experiments.

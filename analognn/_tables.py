@@ -1,0 +1,147 @@
+"""Reading a two-column table of numbers. It never guesses: what has two readings is an error that names its line."""
+
+from __future__ import annotations
+
+import codecs
+import csv
+import math
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from analognn import _settings
+
+MAX_BYTES = 16 * 2**20
+
+_NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]*(e[+-]?\d+)?|[+-]?(nan|inf|infinity)", re.IGNORECASE | re.ASCII)
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ \u00a0\u202f'’](?=\d{3}(\D|$))")
+_REMARK = re.compile(r"\s*#(?![^\sa-z;,|]+[\t;,| ]+[-+.\d#])")  # but not a spreadsheet's #DIV/0! beside a value
+_DELIMITERS = ("\t", ";", "|", ",", " ")  # a comma may be a decimal mark, so the surer ones come first
+
+
+class _Row(NamedTuple):
+    line: int
+    text: str
+    cells: list[str]
+
+    @property
+    def is_point(self) -> bool:
+        return len(self.cells) == 2 and all(map(_NUMBER.fullmatch, self.cells))
+
+
+class _LineError(ValueError):
+    def __init__(self, row: _Row, problem: str) -> None:
+        super().__init__(f"line {row.line} ({row.text[:80]!r}) {problem}")
+
+
+def read_points(path: str | os.PathLike[str], decimal: str | None = None) -> tuple[list[float], list[float]]:
+    _settings.one_of(".", ",", None)("decimal", decimal)
+    try:
+        rows, delimiter = _table(_text(Path(path)))
+        decimal = decimal or _decimal_mark(rows, delimiter)
+        points: dict[float, tuple[float, int]] = {}
+        for row in rows:
+            x, y = (_value(cell, decimal, row) for cell in row.cells)
+            earlier, line = points.setdefault(x, (y, row.line))
+            if earlier != y:
+                raise _LineError(row, f"gives another output for the input of line {line}. Keep one, or average them.")
+        if len(points) < 2:
+            raise _LineError(rows[0], "is the only point. A curve needs at least 2.")
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+    return list(points), [y for y, _ in points.values()]
+
+
+def _text(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"the file is over the limit of {MAX_BYTES // 2**20} MiB. Keep fewer points.")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    if b"\0" in data:
+        raise ValueError("this is no text file. Save the sheet as CSV, in UTF-8.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")  # only titles and units differ between such code pages
+
+
+def _table(text: str) -> tuple[list[_Row], str]:
+    """The rows that hold points, and what separates their cells."""
+    lines = [
+        (number, line)
+        for number, line in enumerate(re.split(r"\r\n|\r|\n", text.replace("−", "-")), start=1)
+        if line.strip(' \t;,|"\x1a\u00a0') and not _REMARK.match(line)
+    ]
+    best: tuple[int, str, list[_Row]] = (-1, ",", [])
+    for delimiter in _DELIMITERS:
+        rows = [_Row(number, line, _cells(line, delimiter)) for number, line in lines]
+        score = sum(len(row.cells) > 1 and all(map(_NUMBER.fullmatch, filter(None, row.cells))) for row in rows)
+        if score > best[0]:
+            best = (score, delimiter, rows)
+    _, delimiter, rows = best
+    if rows and all(row.cells[:1] == [""] for row in rows):  # a sheet whose table starts further right
+        margin = min(next(i for i, cell in enumerate([*row.cells, "end"]) if cell) for row in rows)
+        rows = [row._replace(cells=row.cells[margin:]) for row in rows]
+
+    first = next((i for i, row in enumerate(rows) if row.is_point), len(rows))
+    # A damaged first point must not pass for a title, so numbers right above the points count as data.
+    while first and any(map(_NUMBER.fullmatch, rows[first - 1].cells)):
+        first -= 1
+    if first == len(rows):
+        last = f" (line {rows[-1].line} is {rows[-1].text[:80]!r})" if rows else ""
+        raise ValueError(f"no line holds two numbers and nothing else{last}. Save two columns: input, then output.")
+    for row in rows[first:]:
+        if not row.is_point:
+            raise _LineError(
+                row,
+                f"is not two numbers, but {len(row.cells)} cell(s): {row.cells[:6]}. Keep two columns, input and "
+                "output; with decimal commas separate them by semicolons; and start a remark with #.",
+            )
+    return rows[first:], delimiter
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    line = line.strip() if delimiter == " " else line
+    cells = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    while cells and not cells[-1]:
+        cells.pop()
+    if delimiter == ",":  # "1 200,5" is rather two cells with a space between them
+        return cells
+    return [_SPACED_THOUSANDS.sub("", cell) for cell in cells]
+
+
+def _decimal_mark(rows: list[_Row], delimiter: str) -> str:
+    """The mark that the numbers prove, as "0,5" does and "1,500" does not."""
+    doubtful = None
+    for row in rows:
+        for cell in row.cells:
+            marks = re.findall("[.,]", cell)
+            if marks and not _GROUPED.fullmatch(cell):
+                return marks[-1]
+            if len(marks) > 1:
+                return "." if marks[0] == "," else ","
+            # Where commas separate the cells, a point is a decimal point.
+            if marks and not (marks == ["."] and delimiter == ","):
+                doubtful = doubtful or _LineError(
+                    row, f'is ambiguous: the mark in {cell} may group thousands. Pass decimal="." or decimal=",".'
+                )
+    if doubtful:
+        raise doubtful
+    return "."
+
+
+def _value(cell: str, decimal: str, row: _Row) -> float:
+    group = "," if decimal == "." else "."
+    whole, mark, rest = cell.partition(decimal)
+    if _GROUPED.fullmatch(whole):
+        whole = whole.replace(group, "")
+    if group in whole + rest or decimal in rest:
+        raise _LineError(row, f"has {cell}, but the decimal mark is {decimal!r}. Use one mark throughout.")
+    value = float(f"{whole}.{rest}" if mark else whole)
+    if not math.isfinite(value):
+        raise _LineError(row, f"has {cell}, which is not finite. Remove that point.")
+    return value

@@ -1,0 +1,1 @@
+"""The record of one step: every value, gradient and formula."""

@@ -1,0 +1,135 @@
+"""The record of one step."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from analognn.analysis.probing import Readings
+from analognn.analysis.to_json import graph_data, to_plain
+from analognn.graph.edit.sites import Site
+from analognn.graph.errors import GraphError
+
+if TYPE_CHECKING:
+    import networkx as nx
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """One result of a node. `grad` is the whole gradient that arrived at it."""
+
+    name: str
+    node: str
+    shape: tuple[int, ...] | None
+    dtype: torch.dtype
+    value: Tensor = field(repr=False)
+    grad: Tensor | None = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Contribution:
+    """What the backward step of `node` sent to the value `operand`, which is its input number `position`."""
+
+    node: str
+    position: int
+    operand: str
+    grad: Tensor = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class BackwardStep:
+    node: str
+    kind: str  # as in the backward graph
+    rule: str
+    formula: str | None
+    incoming: tuple[Tensor | None, ...] = field(repr=False)  # for each of the node's results
+    contributions: tuple[Contribution, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Sum:
+    """The gradients that meet where the value `operand` fans out."""
+
+    node: str
+    operand: str
+    terms: tuple[Contribution, ...]
+    total: Tensor | None = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Where a gradient ends. `share` is the part of the elements that it ends for."""
+
+    node: str
+    what: str
+    reason: Literal["detached", "clipped", "integer", "frozen"]
+    share: float = 1.0
+
+
+@dataclass(frozen=True)
+class Effect:
+    """An element-wise effect that ran in `node`. `clipped` is a share, and None if the effect cannot clip."""
+
+    node: str
+    name: str
+    settings: str
+    formula: str | None
+    derivative: str | None
+    clipped: float | None
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """One step. `loss` is None, and there is no backward record, if it was forward only."""
+
+    loss: float | None
+    values: dict[str, Value]
+    backward: tuple[BackwardStep, ...]
+    sums: tuple[Sum, ...]
+    stops: tuple[Stop, ...]
+    effects: tuple[Effect, ...]
+    forward_graph: nx.MultiDiGraph[str]
+    backward_graph: nx.MultiDiGraph[str]
+    _readings: Readings
+
+    def __repr__(self) -> str:
+        loss = "forward only" if self.loss is None else f"loss {self.loss:.6g}"
+        return f"<Explanation: {loss}, {len(self.values)} values, {len(self.backward)} backward steps>"
+
+    @property
+    def sites(self) -> list[str]:
+        """The name of every site of this step. `value` and `grad` take these too."""
+        return list(self._readings)
+
+    def value(self, site: Site | str) -> Any:
+        """The tensor at `site`, after its splices; or a dict by node name, if there are several."""
+        return self.grad(site) if isinstance(site, Site) and site.backward else self._readings.value(site)
+
+    def grad(self, site: Site | str) -> Any:
+        """The gradient at `site`, or None if none arrived. A parameter's is what `.grad` would receive."""
+        if self.loss is None:
+            raise GraphError("This explanation is forward only. Give explain() a loss_fn to get gradients.")
+        return self._readings.grad(site)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values. Small tensors are there in full, and large ones as statistics and a histogram."""
+        graphs = {"forward": graph_data(self.forward_graph)}
+        if self.loss is not None:
+            graphs["backward"] = graph_data(self.backward_graph)
+        parts = {name: getattr(self, name) for name in ("loss", "backward", "sums", "stops", "effects")}
+        return {"format": FORMAT, "graphs": graphs} | to_plain(parts | {"values": list(self.values.values())})
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), allow_nan=False)
+
+    def to_html(self) -> str:
+        """One page that works offline: both graphs, where a click on a node shows its record."""
+        from analognn.analysis.drawing.page import render
+
+        return render("One step", step=self.to_dict())

@@ -1,0 +1,107 @@
+"""What counts as a layer, and which layer each effect belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from analognn.graph.edit.conversion import Conversion
+from analognn.graph.edit.kinds import Edit, Replace, Splice
+from analognn.graph.engines.plan import Plan
+from analognn.graph.recording.trace import is_leaf
+from analognn.kernels import Elementwise, StraightThrough
+
+
+def acts_forward(edit: Edit) -> bool:
+    return isinstance(edit, Conversion | Replace) or (isinstance(edit, Splice) and not edit.edges.backward)
+
+
+@dataclass(frozen=True)
+class Part:
+    """One effect."""
+
+    layer: str
+    name: str  # such as "fc1 outputs.2 Quantize" or "before(fc1)[0] Clamp"
+    forward: bool  # False if it acts on gradients
+    straight_through: bool
+
+
+class Layers:
+    """A layer is a module with parameters or edits, or a loose product. Attention is one layer, with its children."""
+
+    def __init__(self, plan: Plan) -> None:
+        program = plan.program
+        self._modules = program.trace.index.modules
+        self.parameters: dict[str, dict[Tensor, None]] = {}
+        self._loose: dict[str, str] = {}
+        for event in program.points.entering:
+            if event.is_operation and event.products:
+                held = (one for found in event.products for one in found.origin.parameters)
+                self._add(event.path, [one.get() for one in held])
+                self._loose.update((found.product.name, event.path) for found in event.products)
+        claimed = {parameter for parameters in self.parameters.values() for parameter in parameters}
+        for path, module in self._modules.items():
+            if own := [parameter for parameter in module.parameters(recurse=False) if parameter not in claimed]:
+                self._add(self._whole(path), own)
+        self.parts: dict[nn.Module, Part] = {}
+        for path, module, through in _effects(program.trace.index.model, "", False):
+            self.parts[module] = Part(self._whole(path), f"{path} {type(module).__name__}", True, through)
+        for edit in program.editing.edits:
+            for key, group in edit.added.items():
+                for position, added in enumerate(group):
+                    layer = self.of(edit, key, added.path)
+                    self._add(layer, [])
+                    site = key if isinstance(edit, Conversion) else f"{edit.group}({key})[{position}]"
+                    for path, module, through in _effects(added.module, "", False):
+                        name = " ".join(filter(None, (site, path, type(module).__name__)))
+                        self.parts[module] = Part(layer, name, acts_forward(edit), through)
+
+    def of(self, edit: Edit, key: str, path: str) -> str:
+        """The layer of what `edit` added under `key` to the module at `path`."""
+        loose = self._loose.get(key) if isinstance(edit, Conversion) or edit.group.endswith("param") else None
+        return loose or self._whole(path)
+
+    def part(self, effect: nn.Module) -> Part:
+        """A chip may also make effects as it runs."""
+        return self.parts.get(effect) or Part("", type(effect).__name__, True, False)
+
+    def _add(self, layer: str, parameters: Sequence[Tensor]) -> None:
+        self.parameters.setdefault(layer, {}).update(dict.fromkeys(parameters))
+
+    def _whole(self, path: str) -> str:
+        names = path.split(".")
+        outer = (".".join(names[:count]) for count in range(len(names)))
+        return next((one for one in outer if one in self._modules and is_leaf(self._modules[one])), path)
+
+
+def _effects(module: nn.Module, path: str, through: bool) -> Iterator[tuple[str, nn.Module, bool]]:
+    if isinstance(module, Elementwise):
+        yield path, module, through
+    for name, child in module.named_children():
+        yield from _effects(child, f"{path}.{name}".lstrip("."), through or isinstance(module, StraightThrough))
+
+
+@dataclass
+class Tally:
+    """What one effect did, over all its calls."""
+
+    operands: dict[str, Any]  # of its first call
+    elements: int = 0
+    clipped: int | None = None  # None for an effect that cannot clip
+
+    @property
+    def share(self) -> float | None:
+        return None if self.clipped is None else self.clipped / max(self.elements, 1)
+
+
+class Tallies(dict[nn.Module, Tally]):
+    """An observer for `kernels.observe`."""
+
+    def __call__(self, effect: Elementwise, x: Tensor, y: Tensor, operands: dict[str, Any]) -> None:
+        tally = self.setdefault(effect, Tally(operands))
+        tally.elements += x.numel()
+        if (mask := effect.clipped(x.detach(), **operands)) is not None:
+            tally.clipped = (tally.clipped or 0) + int(mask.expand_as(x).sum())

@@ -1,0 +1,1 @@
+"""The last calls of a network, kept so that they can be replayed."""

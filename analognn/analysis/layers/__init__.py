@@ -1,0 +1,1 @@
+"""Which layer suffers most from its hardware."""

@@ -1,0 +1,193 @@
+"""How far each layer is from the same layer of the digital model."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from analognn.analysis.grouping import Layers, Tallies
+from analognn.analysis.isolation import untouched
+from analognn.analysis.probing import LossFunction, Pass, Readings, checked_loss
+from analognn.analysis.to_json import to_plain
+from analognn.graph.edit.edit_list import Editing
+from analognn.graph.edit.sites import Point
+from analognn.graph.errors import display
+from analognn.graph.model.rng_state import generators_restored
+from analognn.graph.network import Network, planner_of
+from analognn.kernels import derive, next_key, observe, stream_id
+
+
+@dataclass(frozen=True)
+class LayerQuality:
+    """A figure is None where it does not apply, and a ratio is infinite where there is no error."""
+
+    layer: str
+    snr_db: float | None  # of its output, with the errors of all layers before it
+    own_snr_db: float | None  # when it is given the digital model's input
+    effective_bits: float | None  # (own_snr_db - 1.76) / 6.02
+    clipped: float | None  # the largest share of elements that one of its effects clips
+    clipped_at: str | None  # that effect
+    gradient_cosine: float | None  # between its parameters' gradient and the digital model's
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnosis:
+    layers: tuple[LayerQuality, ...]
+    snr_db: dict[str, float]  # by site: before and after each layer, and its parameters
+    clipped: dict[str, float]  # by effect
+    outputs: dict[str, Tensor] = field(repr=False)  # of the layers, by site
+
+    @property
+    def weakest(self) -> LayerQuality | None:
+        """The layer that adds most error, if any adds some."""
+        ratios = {row: row.own_snr_db for row in self.layers if row.own_snr_db not in (None, math.inf)}
+        # NaN spreads to all later layers, so the first that has it is to blame.
+        return min(ratios, key=lambda row: _nan_lowest(ratios[row]), default=None)
+
+    @property
+    def verdict(self) -> str:
+        if (row := self.weakest) is None:
+            return "No layer differs from the digital model."
+        text = f'"{row.layer}" adds most error: its own signal-to-noise ratio is {row.own_snr_db:.1f} dB.'
+        return text + (f" {row.clipped_at} clips {row.clipped:.1%} of its values." if row.clipped else "")
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = to_plain({"layers": self.layers, "snr_db": self.snr_db, "clipped": self.clipped})
+        return figures | {"weakest": self.weakest and self.weakest.layer, "verdict": self.verdict}
+
+    def __repr__(self) -> str:
+        from tabulate import tabulate
+
+        headers = "layer", "SNR, dB", "own SNR, dB", "bits", "clipped", "by", "gradient cosine"
+        formats = "", ".1f", ".1f", ".1f", ".1%", "", ".3f"
+        table = tabulate(list(map(astuple, self.layers)), headers, floatfmt=formats, disable_numparse=[0, 5])
+        return f"{table}\n\n{self.verdict}" if self.layers else self.verdict
+
+
+def diagnose(net: Network, loss_fn: LossFunction | None, args: Any, kwargs: dict[str, Any] | None = None) -> Diagnosis:
+    """Compare one step of `net` with the same step of `net.source`, and change nothing.
+
+    Both get the same dropout. With `loss_fn=None` there are no gradient cosines.
+    """
+    loss_fn, tallies = checked_loss(loss_fn), Tallies()
+    with untouched(net), torch.set_grad_enabled(loss_fn is not None):
+        with generators_restored():
+            seed = next_key()
+        bare = Network(net.source, Editing(), planner_of(net).example)
+        with observe(tallies):
+            analog = _Aligned(net, seed).run(loss_fn, args, kwargs)
+        layers = Layers(planner_of(net).plan_for(*analog.arguments))
+        digital = _Aligned(bare, seed).run(loss_fn, args, kwargs)
+        # Each analog layer again, on the digital model's input, so that none is blamed for what it was given.
+        local = _Aligned(net, seed, _outputs(digital, layers)).run(None, args, kwargs)
+    sites = {
+        name: _snr(analog.readings, digital.readings, [name])
+        for name, reading in analog.readings.items()
+        if reading.point.kind == "param"
+        or (reading.point.kind != "between" and reading.point.place.path in layers.parameters)
+    }
+    clipped = {layers.part(effect).name: tally.share for effect, tally in tallies.items() if tally.share is not None}
+    return Diagnosis(
+        tuple(_rows(layers, tallies, analog, digital, local)),
+        {name: snr for name, snr in sites.items() if snr is not None},
+        clipped,
+        _outputs(analog, layers),
+    )
+
+
+def _is_output(point: Point, layers: Layers) -> bool:
+    return point.kind == "after" and point.place.path in layers.parameters
+
+
+def _outputs(step: Pass, layers: Layers) -> dict[str, Tensor]:
+    return {name: reading.value for name, reading in step.readings.items() if _is_output(reading.point, layers)}
+
+
+class _Aligned(Pass):
+    """Reseeds torch round every module, so that dropout is the same whatever else has drawn numbers."""
+
+    def __init__(self, net: Network, seed: int, given: dict[str, Tensor] | None = None) -> None:
+        super().__init__(net)
+        self._seed, self._given = seed, given or {}
+
+    def run(self, loss_fn: LossFunction | None, args: Any, kwargs: dict[str, Any] | None) -> _Aligned:
+        with untouched(self._net):
+            self.forward(args, kwargs)
+            if loss_fn is not None:
+                self.descend(loss_fn)
+        return self
+
+    def probe(self, point: Point, x: Tensor) -> Tensor:
+        if point.kind in ("before", "after") and not point.place.is_operation:
+            seed = derive(self._seed, stream_id(point.name))
+            torch.default_generator.manual_seed(seed)
+            if torch.cuda.is_initialized():
+                torch.cuda.manual_seed_all(seed)
+        x, other = super().probe(point, x), self._given.get(point.name)
+        return other.to(x, copy=True) if other is not None and _comparable(other, x) else x
+
+
+def _rows(layers: Layers, tallies: Tallies, analog: Pass, digital: Pass, local: Pass) -> Iterator[LayerQuality]:
+    outputs, clipping = defaultdict(list), defaultdict(list)
+    for name, reading in analog.readings.items():
+        if _is_output(reading.point, layers):
+            outputs[reading.point.place.path].append(name)
+    for effect, tally in tallies.items():
+        if tally.share is not None and (part := layers.part(effect)).forward:
+            clipping[part.layer].append((tally.share, part.name))
+    for layer, names in outputs.items():
+        own = _snr(local.readings, digital.readings, names)
+        share, where = max(clipping[layer], default=(None, None))
+        yield LayerQuality(
+            display(layer),
+            _snr(analog.readings, digital.readings, names),
+            own,
+            None if own is None else (own - 1.76) / 6.02,
+            share,
+            where if share else None,
+            _cosine((analog.gradient(p), digital.gradient(p)) for p in layers.parameters[layer]),
+        )
+
+
+def _comparable(a: Tensor, b: Tensor) -> bool:
+    return not (a.is_nested or b.is_nested) and a.shape == b.shape
+
+
+def _power(x: Tensor) -> float:
+    return float(x.to_dense().abs().to("cpu", torch.float64).square().sum())
+
+
+def _snr(actual: Readings, ideal: Readings, names: list[str]) -> float | None:
+    pairs = [(actual[name].value, ideal[name].value) for name in names if name in ideal and name in actual]
+    if not (pairs := [(a, b) for a, b in pairs if _comparable(a, b)]):
+        return None
+    # Equal infinities, as in an attention mask, are neither signal nor error.
+    signal = sum(_power(torch.where(b.isinf(), 0, b)) for _, b in pairs)
+    error = sum(_power(torch.where(a == b, 0, a - b)) for a, b in pairs)
+    if not error:
+        return math.inf
+    return -math.inf if signal / error == 0 else 10 * math.log10(signal / error)
+
+
+def _cosine(pairs: Iterable[tuple[Tensor | None, Tensor | None]]) -> float | None:
+    """A gradient that never arrived counts as 0. So does the cosine, if none of it did."""
+    product = used_power = true_power = 0.0
+    for used, true in pairs:
+        used_power += 0.0 if used is None else _power(used)
+        true_power += 0.0 if true is None else _power(true)
+        if used is not None and true is not None:
+            wide = torch.promote_types(used.dtype, torch.float64)
+            product += float(torch.vdot(*(g.to_dense().flatten().to("cpu", wide) for g in (used, true))).real)
+    if not true_power:
+        return None
+    return product / math.sqrt(used_power * true_power) if used_power else 0.0
+
+
+def _nan_lowest(value: Any) -> float:
+    return -math.inf if math.isnan(value) else value

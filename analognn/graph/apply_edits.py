@@ -1,0 +1,208 @@
+"""Making edits: resolving what the user wrote, checking it against the recording, and undoing what fails."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from analognn.graph.edit.edit_list import module_path
+from analognn.graph.edit.handle import Handle
+from analognn.graph.edit.kinds import Added, Detach, Edit, Replace, Route, Rule, Splice
+from analognn.graph.edit.sites import Edges, Point, Selection, Selector, Site, no_match, resolve, select, show
+from analognn.graph.engines.planner import Planner, Recording
+from analognn.graph.errors import GraphError
+from analognn.graph.lower.program import Link, Program
+from analognn.graph.model.index import within
+from analognn.graph.model.rng_state import generators_restored
+from analognn.graph.recording.trace import Event, Place, Scope, Value
+
+
+def splice(planner: Planner, site: Site, modules: Sequence[nn.Module]) -> Handle:
+    if not modules:
+        raise TypeError(f"splice({site}) has nothing to insert. Pass one or more modules after the site.")
+    edit = Splice(resolve(site, planner.current_index()), _checked_modules("splice", modules))
+    with _adding(planner, edit) as handle:
+        for value, point in matching_points(planner, edit.edges, site):
+            planner.editing.copies(edit, point, value.device)
+        _check_reach(planner, edit.edges)
+    return handle
+
+
+def detach(planner: Planner, site: Site) -> Handle:
+    edit = Detach(resolve(site, planner.current_index()))
+    with _adding(planner, edit) as handle:
+        matching_points(planner, edit.edges, site)
+        _check_reach(planner, edit.edges)
+    return handle
+
+
+def route(planner: Planner, source: Site, target: Site, modules: Sequence[nn.Module]) -> Handle:
+    index = planner.current_index()
+    edit = Route(resolve(source, index), resolve(target, index), _checked_modules("route", modules))
+    with _adding(planner, edit) as handle:
+        matching_points(planner, edit.source, source)
+        for value, point in matching_points(planner, edit.edges, target):
+            planner.editing.copies(edit, point, value.device)
+        plan = planner.example_plan()
+        for back in plan.backward:  # building it finds a cycle
+            if back.link is not None and back.link.route is edit:
+                _check_shape(plan.program, back.link)
+    return handle
+
+
+def set_backward(planner: Planner, selector: Selector, rule: Callable[..., Any]) -> Handle:
+    text = f"set_backward({show(selector)})"
+    if not callable(rule) or isinstance(rule, type):
+        raise TypeError(f"{text}: the rule is {show(rule)}. Pass a function of (grad, call), or a module instance.")
+    edit = Rule(text, select(selector, planner.current_index(), text), rule)
+    with _adding(planner, edit) as handle:
+        for event in matching_calls(planner, edit.selection, text, selector):
+            module = event.module if isinstance(event, Scope) else None
+            planner.editing.rule_for(event, module, event.inputs[0].device if event.inputs else None)
+        _check_reach(planner, None)
+    return handle
+
+
+def replace(planner: Planner, selector: Selector, factory: Callable[[nn.Module], nn.Module]) -> Handle:
+    text = f"replace({show(selector)})"
+    if isinstance(factory, nn.Module) or not callable(factory):
+        raise TypeError(f"{text} takes a function from the old module to the new one: lambda module: {show(factory)}.")
+    index, edit = planner.current_index(), Replace(text)
+    selection = select(selector, index, text)
+    for event in matching_calls(planner, selection, text, selector):
+        if event.is_operation:
+            raise GraphError(f'{text}: "{event.name}" is a loose operation, not a module. Use splice() round it.')
+        key = event.path if event.path in selection.paths else f"{event.path}#{event.number}"
+        if key not in edit.added:
+            module = factory(index.modules[event.path])
+            if not isinstance(module, nn.Module):
+                raise GraphError(f'{text}: the factory returned {show(module)} for "{event.name}". Return a module.')
+            edit.added[key] = [Added(module, event.path)]
+    with _adding(planner, edit) as handle:
+        planner.example_plan()
+    return handle
+
+
+@contextmanager
+def _adding(planner: Planner, edit: Edit) -> Iterator[Handle]:
+    def changed() -> None:
+        (planner.reset if isinstance(edit, Replace) else planner.replan)()
+
+    def remove(edit: Edit) -> None:
+        with planner.lock:
+            planner.editing.remove(edit)
+            changed()
+
+    with planner.lock:
+        edit.adopt_templates(planner.source)
+        planner.editing.add(edit)
+        changed()
+        try:
+            yield Handle(edit, remove)
+        except BaseException:
+            remove(edit)
+            raise
+        planner.follow_training_flags()
+
+
+def _checked_modules(edit: str, modules: Sequence[nn.Module]) -> Sequence[nn.Module]:
+    for module in modules:
+        if not isinstance(module, nn.Module):
+            fix = f"Write {show(module)}(...)." if isinstance(module, type) else "Wrap it in an nn.Module."
+            raise TypeError(f"{edit}() takes module instances, not {show(module)}. {fix}")
+    return modules
+
+
+def _check_reach(planner: Planner, edges: Edges | None) -> None:
+    """Only some edits can fall where they cannot work. Others skip the planning, so many edits stay cheap."""
+    if edges is None or edges.kind == "between" or edges.selection.calls:
+        planner.example_plan()
+
+
+def _recordings(planner: Planner) -> Iterator[Recording]:
+    example = planner.example_recording()
+    yield example
+    yield from (recording for recording in planner.all_recordings() if recording is not example)
+
+
+def matching_calls(planner: Planner, selection: Selection, what: str, selector: Selector) -> list[Event]:
+    """The selected calls, in running order; then stand-ins for those on branches that no recording has taken."""
+    found: dict[str, Event] = {}
+    for recording in _recordings(planner):
+        for event in recording.points.entering:
+            if selection.matches(event):
+                found.setdefault(event.name, event)
+    for event in _unseen(planner, selection, list(found.values())):
+        found[event.name] = event
+    if not found:
+        raise no_match(what, selector, (event.name for event in planner.example_recording().points.entering))
+    return list(found.values())
+
+
+def _unseen(planner: Planner, selection: Selection, seen: Sequence[Place]) -> list[Event]:
+    recording = planner.example_recording()
+    trace, ran = recording.trace, {event.path for event in recording.points.entering}
+    waiting = sorted(selection.paths.intersection(trace.index.modules) - ran - {place.path for place in seen})
+    if not waiting:
+        return []
+    branching = {
+        module_path(event)
+        for event in trace.root.walk()
+        if trace.sketch or getattr(event, "reason", None) or getattr(event, "answer", None) is not None
+    }
+    taken = [place.path for place in seen if not place.is_operation]
+    events: list[Event] = []
+    for path in waiting:
+        module = trace.index.modules[path]
+        runnable = type(module).forward is not nn.Module.forward
+        if runnable and any(within(path, outer) for outer in branching) and not any(within(path, p) for p in taken):
+            events.append(Scope(path, 1, None, module=module))
+            taken.append(path)
+    return events
+
+
+def matching_points(planner: Planner, edges: Edges, site: Site) -> list[tuple[Value, Point]]:
+    found: dict[str, tuple[Value, Point]] = {}
+    for recording in _recordings(planner):
+        for value, point in recording.points:
+            if edges.covers(point):
+                found.setdefault(point.name, (value, point))
+    if edges.kind in ("before", "after"):
+        for event in _unseen(planner, edges.selection, [point.place for _, point in found.values()]):
+            found[event.name] = Value(None), Point(edges.kind, event)
+    if found:
+        return list(found.values())
+    if edges.kind == "param":
+        raise GraphError(f"{edges.text} matches no floating-point parameter that the model uses.")
+    for selection, selector in zip((edges.selection, edges.sources), reversed(site.selectors), strict=False):
+        matching_calls(planner, selection, edges.text, selector)
+    if edges.kind == "between":
+        raise GraphError(
+            f"{edges.text} matches no edge: nothing passes directly from one to the other. "
+            "net.forward_graph shows what lies between them."
+        )
+    other = "after" if edges.kind == "before" else "before"
+    raise GraphError(
+        f"{edges.text} matches no floating-point tensor. Integers carry no noise: try {other}() or param()."
+    )
+
+
+def _check_shape(program: Program, link: Link) -> None:
+    source, target = program.slots[link.tap.outputs[0]], program.slots[link.target]
+    if source.shape is None or target.shape is None:
+        return
+    grad = torch.zeros(source.shape, dtype=source.dtype, device=source.device)
+    try:
+        with generators_restored(), torch.no_grad():
+            shape = grad.shape if link.effects is None else copy.deepcopy(link.effects.chain)(grad).shape
+    except RuntimeError as error:
+        raise GraphError(
+            f'The modules of "{link.name}" fail on a gradient of shape {tuple(grad.shape)}: {error}'
+        ) from error
+    if shape != target.shape:
+        raise link.mismatch(shape, target.shape)

@@ -1,0 +1,57 @@
+"""Every place in a trace that a site can name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from analognn.graph.edit.sites import Point
+from analognn.graph.model.pytree import is_signal
+from analognn.graph.model.weight_swap import Held
+from analognn.graph.recording.trace import Event, Operation, Place, Scope, Trace, Value
+
+
+def signals(values: list[Value]) -> list[Value]:
+    return [value for value in dict.fromkeys(values) if is_signal(value.dtype)]
+
+
+class Points:
+    def __init__(self, trace: Trace) -> None:
+        self.entering: dict[Event, list[tuple[Value, Point]]] = {}
+        self.leaving: dict[Event, list[tuple[Value, Point]]] = {}
+        self.parameters: dict[Held, tuple[Value, Point]] = {}
+        self._producers: dict[Value, tuple[Place, ...]] = {}
+        for held in trace.index.held:
+            if held.kind == "parameter":
+                tensor = held.get()
+                value = Value(None, tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, held=held)
+                self.parameters[held] = value, Point.of(held.name)
+        self._visit(trace.root, in_leaf=False)
+
+    def __iter__(self) -> Iterator[tuple[Value, Point]]:
+        yield from (pair for pair in self.parameters.values() if is_signal(pair[0].dtype))
+        for event, entering in self.entering.items():
+            yield from entering
+            yield from self.leaving[event]
+
+    def _visit(self, event: Event, in_leaf: bool) -> None:
+        producers = self._producers
+        self.entering[event] = entering = []
+        for slot, value in enumerate(signals(event.inputs)):
+            if value in producers:
+                entering.append((value, Point("between", event, slot, producers[value])))
+            entering.append((value, Point("before", event, slot)))
+        inner: list[Value] = []
+        if isinstance(event, Scope):
+            producers.update(
+                (p, producers[v]) for p, v in zip(event.ports, event.inputs, strict=True) if v in producers
+            )
+            in_leaf |= event.leaf
+            for child in event.events:
+                if not (isinstance(child, Operation) and (in_leaf or not child.outputs)):
+                    self._visit(child, in_leaf)
+            inner = [] if event.leaf else event.returned
+        for position, value in enumerate(event.outputs):
+            producers[value] = (*(producers.get(inner[position], ()) if inner else ()), event)
+        # An operation such as `x[i] = y` has no result, only the tensor that it wrote to.
+        results = event.outputs if isinstance(event, Operation) else event.outputs[: event.results]
+        self.leaving[event] = [(value, Point("after", event, slot)) for slot, value in enumerate(signals(results))]

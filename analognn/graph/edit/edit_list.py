@@ -1,0 +1,146 @@
+"""A network's edits together, and what they attach to a given place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import nn
+
+from analognn.graph.edit.conversion import Conversion, Layer
+from analognn.graph.edit.kinds import Added, Detach, Edit, Replace, Route, Rule, Splice
+from analognn.graph.edit.sites import Edges, Point
+from analognn.graph.errors import GraphError
+from analognn.graph.recording.trace import Found, Place
+from analognn.graph.runtime.backward_rule import Ruled
+
+E = TypeVar("E", bound=Edit)
+Named = list[tuple[str, nn.Module]]
+
+
+class Attached(NamedTuple):
+    """What is at one point, each in the order in which it was added."""
+
+    forward: Named
+    backward: Named
+    detached: bool
+    reading: list[Route]
+    adding: list[Route]
+
+
+def module_path(place: Place) -> str:
+    return place.parent.path if place.is_operation and place.parent else place.path
+
+
+def named(label: str, modules: list[nn.Module], start: int = 0) -> Named:
+    # What precedes the last space names the module's stream of noise.
+    return [(f"{label}[{place}] {type(module).__name__}", module) for place, module in enumerate(modules, start)]
+
+
+class Editing:
+    def __init__(self) -> None:
+        self.edits: list[Edit] = []
+        self._by_path: dict[str | None, list[Edit]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"edits": self.edits, "_by_path": None}
+
+    def add(self, edit: Edit) -> None:
+        self.edits.append(edit)
+        self._by_path = None
+
+    def remove(self, edit: Edit) -> None:
+        self.edits.remove(edit)
+        self._by_path = None
+
+    def of(self, kind: type[E]) -> list[E]:
+        return [edit for edit in self.edits if isinstance(edit, kind)]
+
+    def added(self) -> Iterator[tuple[Edit, str, Added]]:
+        return ((edit, key, one) for edit in self.edits for key, group in edit.added.items() for one in group)
+
+    def size(self) -> int:
+        """Grows when an edit meets a new match."""
+        return sum(len(edit.added) for edit in self.edits)
+
+    def replacements(self) -> dict[str, nn.Module]:
+        return {key: group[0].module for edit in self.of(Replace) for key, group in edit.added.items()}
+
+    def layers(self) -> list[Layer]:
+        return [layer for conversion in self.of(Conversion) for layer in conversion.layers.values()]
+
+    def near(self, path: str) -> list[Edit]:
+        """The edits that might concern `path`, so that many edits on many nodes do not cost their product."""
+        if self._by_path is None:
+            self._by_path = defaultdict(list)
+            self._order = {edit: position for position, edit in enumerate(self.edits)}
+            for edit in self.edits:
+                for key in _keys(edit):
+                    self._by_path[key].append(edit)
+        own, anywhere = self._by_path.get(path, []), self._by_path.get(None, [])
+        return sorted({*own, *anywhere}, key=self._order.__getitem__) if anywhere else own
+
+    def at(self, point: Point, device: torch.device | None) -> Attached:
+        forward: Named = []
+        backward: Named = []
+        detached, reading, adding = False, [], []
+        for edit in self.near(point.place.path):
+            if isinstance(edit, Route) and edit.source.covers(point):
+                reading.append(edit)
+            if isinstance(edit, Rule) or not edit.edges.covers(point):  # type: ignore[attr-defined]
+                continue
+            if isinstance(edit, Splice):
+                label, target = (f"grad({point.name})", backward) if edit.edges.backward else (point.name, forward)
+                target += named(label, self.copies(edit, point, device), len(target))
+            elif isinstance(edit, Route):
+                adding.append(edit)
+            else:
+                detached = True
+        return Attached(forward, backward, detached, reading, adding)
+
+    @staticmethod
+    def copies(edit: Edit, point: Point, device: torch.device | None) -> list[nn.Module]:
+        path = point.place.path.rpartition(".")[0] if point.kind == "param" else module_path(point.place)
+        return edit.copies(point.key, path, device)
+
+    def rule_for(self, place: Place, module: nn.Module | None, device: torch.device | None) -> Ruled | None:
+        rules = [edit for edit in self.near(place.path) if isinstance(edit, Rule) and edit.selection.matches(place)]
+        if not rules:
+            return None
+        rule = rules[-1]
+        copies = rule.copies(Point("after", place).key, module_path(place), device, module)
+        return Ruled(place.name, rule.function or copies[0], module)
+
+    def layer_for(self, found: Found, place: Place, taken: set[str]) -> Layer | None:
+        """The chip's layer for a product, built if the product is new. `taken` has the names of all layers."""
+        covering = [conversion for conversion in self.of(Conversion) if conversion.covers(found.path, place)]
+        if len(covering) > 1:
+            raise GraphError(
+                f'"{found.product.name}" is on {type(covering[0].hardware).__name__} already, and cannot be converted '
+                "twice. Use only= or skip= so that each layer goes on one chip."
+            )
+        if not covering:
+            return None
+        if (layer := covering[0].layers.get(found.key)) is None:
+            layer = covering[0].layer(found, found.origin.parameters[0].get(), taken)
+            taken.add(layer.name)
+        kept, met = layer.product.storage, found.product.storage
+        kept.owner, kept.sources = met.owner, met.sources  # the user may have swapped the module
+        return layer
+
+
+def _keys(edit: Edit) -> set[str | None]:
+    """The paths that an edit names, with None for a glob on calls, which may match anywhere."""
+    if isinstance(edit, Rule):
+        sites = [Edges("", "", edit.selection)]
+    elif isinstance(edit, Splice | Detach | Route):
+        sites = [edit.edges, *([edit.source] if isinstance(edit, Route) else [])]
+    else:
+        return set()
+    keys: set[str | None] = {path for edges in sites for path in (*edges.selection.paths, *edges.parameters)}
+    for glob in (glob for edges in sites for glob in edges.selection.calls):
+        path = glob.rpartition("#")[0]
+        keys.add(None if set(path) & set("*?[") else path)
+    return keys

@@ -1,0 +1,107 @@
+"""Edits as data. They outlive recordings, and own the modules that they add."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from analognn.graph.edit.sites import Edges, Selection
+from analognn.graph.model.torch_modes import outside_inference_mode
+
+
+@dataclass(eq=False)
+class Added:
+    """A module that an edit added, with the state that it began with."""
+
+    module: nn.Module
+    path: str  # of the source's module whose training flag it follows
+    following: bool | None = None  # the flag that it was last given
+    initial: dict[str, Any] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.initial = copy.deepcopy(self.module.state_dict())
+
+
+def parts_of(model: nn.Module) -> dict[int, Any]:
+    """As the memo of `copy.deepcopy`, this makes a copy go on sharing whatever belongs to `model`."""
+    return {id(part): part for part in (*model.modules(), *model.parameters(), *model.buffers())}
+
+
+class Edit:
+    """`group` and the keys of `added` make up the names of its state under `analog.`."""
+
+    group = ""
+
+    def __init__(self, text: str, templates: Sequence[nn.Module] = ()) -> None:
+        self.text = text
+        self.templates = list(templates)
+        self.shared: list[Any] = []  # parts of the source that the templates refer to, such as a surrogate's layer
+        self.added: dict[str, list[Added]] = {}
+
+    def adopt_templates(self, model: nn.Module) -> None:
+        """Take copies, so that the caller's modules are neither used nor changed."""
+        parts = parts_of(model) if self.templates else {}
+        self.templates = [copy.deepcopy(t, {} if id(t) in parts else dict(parts)) for t in self.templates]
+        self.shared = [part for template in self.templates for key, part in parts_of(template).items() if key in parts]
+
+    def modules(self) -> Iterator[nn.Module]:
+        return (added.module for group in self.added.values() for added in group)
+
+    def copies(
+        self, key: str, path: str, device: torch.device | None, host: nn.Module | None = None
+    ) -> list[nn.Module]:
+        """The copies of the templates for one match, made when it is first met."""
+        if key not in self.added:
+            with outside_inference_mode():
+                made = [
+                    copy.deepcopy(template, {id(part): part for part in self.shared}) for template in self.templates
+                ]
+                for position, module in enumerate(made):
+                    for name, inner in module.named_modules():
+                        if (on_splice := getattr(inner, "on_splice", None)) is not None:
+                            on_splice(f"{self.group}:{key}:{position}:{name}")
+                    if host is not None and (on_attach := getattr(module, "on_attach", None)) is not None:
+                        on_attach(host)
+                    if device is not None and device.type != "cpu":
+                        module.to(device)
+                self.added[key] = [Added(module, path) for module in made]
+        return [added.module for added in self.added[key]]
+
+
+class Splice(Edit):
+    def __init__(self, edges: Edges, templates: Sequence[nn.Module]) -> None:
+        super().__init__(f"splice({edges.text})", templates)
+        self.edges = edges
+        self.group = "grad_" * edges.backward + edges.kind
+
+
+class Detach(Edit):
+    def __init__(self, edges: Edges) -> None:
+        super().__init__(f"detach({edges.text})")
+        self.edges = edges
+
+
+class Route(Edit):
+    group = "route"
+
+    def __init__(self, source: Edges, target: Edges, templates: Sequence[nn.Module]) -> None:
+        super().__init__(f"route({source.text}, {target.text})", templates)
+        self.source, self.edges = source, target
+
+
+class Rule(Edit):
+    group = "rule"
+
+    def __init__(self, text: str, selection: Selection, rule: Callable[..., Any]) -> None:
+        super().__init__(text, [rule] if isinstance(rule, nn.Module) else [])
+        self.selection = selection
+        self.function = None if isinstance(rule, nn.Module) else rule
+
+
+class Replace(Edit):
+    group = "replace"

@@ -1,0 +1,1 @@
+"""Finding the program that fits a call, and running it."""

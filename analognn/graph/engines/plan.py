@@ -1,0 +1,92 @@
+"""One program, with the engines that run it and the warnings that it calls for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from analognn.graph.edit.conversion import Conversion
+from analognn.graph.edit.kinds import Detach
+from analognn.graph.engines.static import Static, why_not_static
+from analognn.graph.engines.stepwise import Stepwise
+from analognn.graph.errors import display, quoted, warn
+from analognn.graph.lower.backward import Back, build_backward, reached
+from analognn.graph.lower.program import Program
+from analognn.graph.runtime.run_state import Run
+from analognn.kernels import draws_noise
+
+T = TypeVar("T")
+Engine = Callable[[Run, Sequence[Tensor]], Sequence[Tensor]]
+
+
+class Plan:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.size = program.editing.size()
+        self.why_stepwise = why_not_static(program)
+        nodes = [step.node for step in program.steps if step.node is not None]
+        self.may_be_outdated = any(node.reason is not None or node.event.unsure for node in nodes)
+        self.added = [added.module for _, _, added in program.editing.added()]
+        self._noisy = False
+        self._views: dict[object, tuple[object, Any]] = {}
+        self._warn_about_digital_weights()
+
+    @cached_property
+    def backward(self) -> list[Back]:
+        return build_backward(self.program)
+
+    @cached_property
+    def static(self) -> Static:
+        return Static(self.program)
+
+    @cached_property
+    def stepwise(self) -> Stepwise:
+        return Stepwise(self.program, self.backward)
+
+    def engine(self, name: str) -> Engine:
+        return self.static.run if name == "static" and self.why_stepwise is None else self.stepwise
+
+    def view(self, draw: Callable[[Plan], T]) -> T:
+        """A graph of this plan, drawn again only when a setting that it shows has changed."""
+        settings = [(repr(module), getattr(module, "hardware", None)) for module in self.added]
+        if draw not in self._views or self._views[draw][0] != settings:
+            self._views[draw] = settings, draw(self)
+        return self._views[draw][1]
+
+    def is_noisy(self) -> bool:
+        # Asked again for as long as the answer is no, since a setting can turn noise on at any time.
+        self._noisy = self._noisy or any(map(draws_noise, self.added))
+        return self._noisy
+
+    @cached_property
+    def starved(self) -> frozenset[str]:
+        """The trainable parameters that would get a gradient, but for a `detach`."""
+        if not self.program.editing.of(Detach):
+            return frozenset()
+        lost = reached(self.program, through_stops=True) - reached(self.program)
+        steps = (self.program.slots[slot].step for slot in lost)
+        return frozenset(step.name for step in steps if step.kind == "parameter")
+
+    def _warn_about_digital_weights(self) -> None:
+        trace = self.program.trace
+        for conversion in self.program.editing.of(Conversion):
+            for path in trace.unregistered:
+                if conversion.covers(path, trace.root) and f"{path}/" not in conversion.warned:
+                    conversion.warned.add(f"{path}/")
+                    warn(
+                        f'"{display(path)}" uses a weight matrix that is not registered with the model, so it stays '
+                        "digital. Keep layers in an nn.ModuleList, and not in a plain list."
+                    )
+            for held, (path, operation) in trace.uses.items():
+                owner = held.name.rpartition(".")[0]
+                wanted = conversion.covers(path, trace.root) and not conversion.skips(owner, trace.root)
+                if wanted and held.name not in conversion.warned:
+                    conversion.warned.add(held.name)
+                    warn(
+                        f"The weight {quoted([held.name])} stays digital: it is used in {operation}, where convert "
+                        f"finds no plain matrix product. Write that as F.linear or a convolution, or pass "
+                        f'skip="{owner or path}" if digital is what you mean.'
+                    )

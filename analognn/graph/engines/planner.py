@@ -1,0 +1,272 @@
+"""Recordings are a cache. This finds or makes the one that fits a call, and runs its plan."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from analognn.graph.edit.edge_table import Points
+from analognn.graph.edit.edit_list import Editing
+from analognn.graph.engines.plan import Plan
+from analognn.graph.engines.repeats import Found, Repeats
+from analognn.graph.engines.stepwise import Observer
+from analognn.graph.errors import GraphError, Outdated, quoted, warn
+from analognn.graph.lower.program import Program
+from analognn.graph.model.index import Index
+from analognn.graph.model.pytree import Spec, flatten, unflatten
+from analognn.graph.model.rng_state import cpu_generator
+from analognn.graph.model.torch_modes import Ambient, outside_inference_mode
+from analognn.graph.recording.example_call import Example
+from analognn.graph.recording.trace import Event, Trace
+from analognn.graph.recording.tracer import trace
+from analognn.graph.runtime.run_state import Probe, Run, draw_key
+
+SIGNATURES = 32  # kinds of call whose recordings are kept
+BRANCHES = 8  # recordings kept for one kind of call
+_ATTEMPTS = 32
+
+# Is handed each call as a function without arguments, with the call's args and kwargs, and returns its result.
+Witness = Callable[[Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
+
+# Weights are swapped in place for the length of a call, so calls that share a source take turns.
+_locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+
+
+@dataclass(eq=False, repr=False)
+class Recording:
+    trace: Trace
+    points: Points
+    plans: dict[bool, Plan] = field(default_factory=dict)  # with and without probes
+
+
+class Planner:
+    def __init__(self, source: nn.Module, editing: Editing, example: Example | None) -> None:
+        self.source, self.editing, self.example = source, editing, example
+        self.learned: dict[str, str] = {}  # modules that runs have shown to be opaque, and why
+        self.lock = _locks.setdefault(source, threading.RLock())
+        self.warned: frozenset[str] = frozenset()
+        self.witness: Witness | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget all recordings."""
+        self.index = Index(self.source, self.editing.replacements())
+        self.recordings: OrderedDict[Any, list[Recording]] = OrderedDict()
+        self._pinned: tuple[Any, Recording] | None = None
+        self._unsync()
+
+    def _unsync(self) -> None:
+        self._synced: Any = None
+        self._repeats = Repeats()
+
+    def replan(self) -> None:
+        """Keep the recordings, and apply the edits to them afresh."""
+        for recording in self.all_recordings():
+            recording.plans.clear()
+        self._unsync()
+
+    def all_recordings(self) -> list[Recording]:
+        pinned = [self._pinned[1]] if self._pinned else []
+        return list(dict.fromkeys([*pinned, *(one for group in self.recordings.values() for one in group)]))
+
+    def current_index(self) -> Index:
+        if not self.index.is_current():
+            self.reset()
+        return self.index
+
+    def _signature(self, tensors: Sequence[Tensor], spec: Spec) -> tuple[Any, ...]:
+        first: dict[int, int] = {}
+        described = [
+            (
+                first.setdefault(id(x), i),
+                x.shape,
+                x.dtype,
+                x.device,
+                x.requires_grad,
+                x.layout is _STRIDED and x.stride(),
+            )
+            for i, x in enumerate(tensors)
+        ]
+        return self.current_index().state(), spec, Ambient.now(), *described
+
+    def _record(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
+        self.follow_training_flags()
+        # A fresh index, for the tensor attributes that the model may have gained.
+        made = trace(Index(self.source, self.editing.replacements()), args, kwargs)
+        recording = Recording(made, Points(made))
+        self.recordings[signature] = [recording, *self.recordings.get(signature, ())][:BRANCHES]
+        if len(self.recordings) > SIGNATURES:
+            self.recordings.popitem(last=False)
+        return recording
+
+    def plan(self, recording: Recording, probed: bool = False) -> Plan:
+        plan = recording.plans.get(probed)
+        if plan is None or plan.size != self.editing.size():
+            with outside_inference_mode():
+                program = Program(recording.trace, recording.points, self.editing, self.learned, probed)
+            plan = recording.plans[probed] = Plan(program)
+        return plan
+
+    def example_recording(self) -> Recording:
+        """The recording that the graphs, the summary and the checks on edits go by."""
+        with self.lock, outside_inference_mode():
+            if self.example is None:
+                sketch: Callable[[Index], Trace] = self.source.sketch  # type: ignore[assignment]
+                made = sketch(Index(self.source, self.editing.replacements()))
+                return Recording(made, Points(made))
+            args, kwargs = self.example.arguments(self.source)
+            with self.example.ambient._replace(grad=True).entered():
+                signature = self._signature(*flatten((args, kwargs)))
+                if self._pinned is None or self._pinned[0] != signature:
+                    try:
+                        recording = self._record(signature, args, kwargs)
+                    except Exception:
+                        # One sample suits batch normalisation in evaluation, for instance, but not in training.
+                        with self.example.as_recorded(self.source):
+                            if (original := self._signature(*flatten((args, kwargs)))) == signature:
+                                raise
+                            recording = self._record(original, args, kwargs)
+                    self._pinned = signature, recording
+            return self._pinned[1]
+
+    def example_plan(self) -> Plan:
+        return self.plan(self.example_recording())
+
+    def follow_training_flags(self) -> None:
+        """What edits added is in training mode whenever the module that it is attached to is."""
+        for _, _, added in self.editing.added():
+            flag = self.index.modules.get(added.path, self.source).training
+            if added.following != flag:
+                added.module.train(flag)
+                added.following = flag
+
+    def doubt_training_flags(self) -> None:
+        """Someone may have set the flags of all modules by hand, as Lightning does after validation."""
+        self._unsync()
+        for _, _, added in self.editing.added():
+            added.following = None
+
+    def _find(self, signature: Any, tensors: list[Tensor], args: Any, kwargs: Any, probed: bool) -> Plan:
+        for recording in self.recordings.get(signature, ()):
+            if (plan := self.plan(recording, probed)).program.closing.holds_for(tensors):
+                self.recordings.move_to_end(signature)
+                return plan
+        recording = self._record(signature, args, kwargs)
+        with self._warning_of_late_parameters():
+            return self.plan(recording, probed)
+
+    def run(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        engine: str,
+        probe: Probe | None = None,
+        observer: Observer | None = None,
+    ) -> Any:
+        """Call the network. `probe` is given the tensor at every site; `observer` needs the stepwise engine."""
+        if self.witness is None or probe is not None:
+            return self._run(args, kwargs, engine, probe, observer)
+        with self.lock:
+            return self.witness(lambda: self._run(args, kwargs, engine, None, observer), args, kwargs)
+
+    def plan_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
+        """The plan that this call would run."""
+        tensors, spec = flatten((args, kwargs))
+        with self.lock:
+            return self._find(self._signature(tensors, spec), tensors, args, kwargs, probed=False)
+
+    def _run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], engine: str, probe: Probe | None, observer: Observer | None
+    ) -> Any:
+        usual = not kwargs and probe is None
+        with self.lock:
+            for _ in range(_ATTEMPTS):
+                tensors: Sequence[Tensor] = args
+                if not usual or (found := self._repeats.recall(args)) is None:
+                    tensors, found = self._search(args, kwargs, probe is not None)
+                    if usual:
+                        self._repeats.note(args, found, self.index)
+                plan, signature, spec = found
+                self._prepare(plan, signature)
+                undo = _undoing(self.source) if plan.may_be_outdated else None
+                run = Run(draw_key(plan.is_noisy()), spec, probe, observer)
+                run.result_spec = plan.program.trace.root.result_spec
+                try:
+                    outputs = plan.engine(engine)(run, tensors)
+                    return unflatten(run.result_spec, outputs)
+                except Outdated as outdated:
+                    self._learn(signature, outdated.args[0], plan)
+                    if undo is not None:
+                        undo()
+        raise GraphError(
+            f"The model's result had another structure in each of {_ATTEMPTS} runs on the same input. "
+            "Make it return the same number of tensors each time."
+        )
+
+    def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any], probed: bool) -> tuple[list[Tensor], Found]:
+        tensors, spec = flatten((args, kwargs))
+        if self.example is None:
+            self.example = Example(self.source, args, kwargs)
+        signature = self._signature(tensors, spec)
+        return tensors, Found(self._find(signature, tensors, args, kwargs, probed), signature, spec)
+
+    def _prepare(self, plan: Plan, signature: Any) -> None:
+        if self._synced != (state := (plan.size, signature[0][0])):
+            self.follow_training_flags()
+            self._synced = state
+        if not plan.starved <= self.warned and torch.is_grad_enabled():
+            names, self.warned = sorted(plan.starved - self.warned), self.warned | plan.starved
+            warn(
+                f"detach() leaves these trainable parameters without any gradient: {quoted(names)}. "
+                "Add a route() to them, or freeze them with requires_grad_(False)."
+            )
+
+    def _learn(self, signature: Any, event: Event | None, plan: Plan) -> None:
+        if event is None:  # new modules were made for a branch that had never run
+            self._warn_of_parameters([added.module for _, _, added in self.editing.added()], plan.added)
+        elif event.parent is None:
+            self.recordings.pop(signature, None)
+        else:
+            self.learned[event.parent.path] = f'gets results from "{event.name}" whose form depends on the data'
+        self.replan()
+
+    @contextmanager
+    def _warning_of_late_parameters(self) -> Iterator[None]:
+        known = [added.module for _, _, added in self.editing.added()]
+        yield
+        self._warn_of_parameters([added.module for _, _, added in self.editing.added()], known)
+
+    def _warn_of_parameters(self, modules: list[nn.Module], known: list[nn.Module]) -> None:
+        late = set(modules).difference(known)
+        keys = [
+            key for _, key, a in self.editing.added() if a.module in late and any(True for _ in a.module.parameters())
+        ]
+        if keys:
+            warn(
+                f"{quoted(keys)} ran for the first time, and the edits there added trainable parameters. An optimiser "
+                "made before now does not have them: make it after a call that takes this path."
+            )
+
+
+_STRIDED = torch.strided
+
+
+def _undoing(model: nn.Module) -> Callable[[], None]:
+    """Lets a run that has to start over leave the buffers and torch's generator as one run would."""
+    state, buffers = cpu_generator().get_state(), [(buffer, buffer.clone()) for buffer in model.buffers()]
+
+    def undo() -> None:
+        cpu_generator().set_state(state)
+        for buffer, old in buffers:
+            if not torch.equal(buffer, old):
+                buffer.data.copy_(old)  # not counted as a write, which would fail an earlier call's backward pass
+
+    return undo

@@ -1,0 +1,1 @@
+"""From one run of a model to a tree of its module calls and operations."""

@@ -1,0 +1,129 @@
+"""What recording and running a module live have in common: seeing its operations, and finding the products."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from analognn._torch_private import outside_mode
+from analognn.graph.errors import display
+from analognn.graph.model.index import Index, within
+from analognn.graph.model.pytree import flatten
+from analognn.graph.product import Product, Storage
+from analognn.graph.recording import unroll_rnn
+from analognn.graph.recording.find_products import Operands, find_operands, operation_name
+from analognn.graph.recording.provenance import DATA, Origin, TensorMap, derive_origin
+from analognn.graph.recording.trace import Found, Place
+
+_ATTENTION = inspect.signature(F.multi_head_attention_forward)
+_RECURRENT = {*unroll_rnn.KINDS, *(f"{kind}_cell" for kind in unroll_rnn.KINDS)}
+
+
+class Watcher(TorchFunctionMode):
+    def __init__(self, index: Index, place: Place) -> None:
+        super().__init__()
+        self.index = index
+        self.place = place
+        self.origins: TensorMap[Origin] = TensorMap()
+        self.paused = False
+        self._projection: tuple[Tensor, nn.Module] | None = None
+
+    def origin(self, tensor: Tensor) -> Origin:
+        return self.origins.get(tensor) or DATA
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        """For code that is ours or the user's edit, and not part of the model."""
+        was, self.paused = self.paused, True
+        try:
+            with outside_mode(self):
+                yield
+        finally:
+            self.paused = was
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.paused:
+            return func(*args, **kwargs)
+        if func is F.multi_head_attention_forward:
+            return self._attention(types, _ATTENTION.bind(*args, **kwargs).arguments)
+        if self._projection is not None and func is F.linear and args[1] is self._projection[0]:
+            module, self._projection = self._projection[1], None
+            with self:
+                return module.forward(args[0])
+        if (name := operation_name(func)) in _RECURRENT and self.unrolls():
+            with self:
+                return unroll_rnn.unrolled(name, args)
+        return self.operation(func, args, kwargs)
+
+    def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def unrolls(self) -> bool:
+        return True
+
+    def _attention(self, types: Any, named: dict[str, Any]) -> Any:
+        """Run attention with four separate projections, and the last as a call of `out_proj`, which torch skips."""
+        module = self.index.modules.get(self.place.path)
+        is_own = self.place.path not in self.index.replacements
+        if isinstance(module, nn.MultiheadAttention) and is_own and type(module.out_proj).forward is nn.Linear.forward:
+            self._projection = named["out_proj_weight"], module.out_proj
+        try:
+            with self:
+                if not named.get("use_separate_proj_weight"):
+                    thirds = named["in_proj_weight"].chunk(3)
+                    named.update(zip(("q_proj_weight", "k_proj_weight", "v_proj_weight"), thirds, strict=True))
+                    named["use_separate_proj_weight"] = True
+                return redispatch_function(F.multi_head_attention_forward, types, (), named)
+        finally:
+            self._projection = None
+
+    def find(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Operands, Found] | None:
+        operands = find_operands(func, args, kwargs, self.origin)
+        if operands is None or "parametrizations." in self.place.path:
+            return None
+        origin = self.origin(operands.weight)
+        held = origin.parameters[0]
+        name, path = self._layer_name(origin)
+        storage = Storage() if origin.views is None else Storage(*held.owners[0], origin.views)
+        storage.sources = tuple(parameter.owners[0] for parameter in origin.parameters)
+        shape = tuple(operands.weight.shape)
+        product = Product(name, shape, operands.groups, operands.transposed, operands.options, storage)
+        key = (name, held.name, repr(origin.views), shape, operands.groups, operands.transposed)
+        return operands, Found(key, path, product, origin)
+
+    def _layer_name(self, origin: Origin) -> tuple[str, str]:
+        # A tied weight is named after the module that is using it, so each use has its own converters.
+        names = origin.parameters[0].names
+        local = [name for name in names if within(name, self.place.path)]
+        name = min(local, key=lambda name: name.count(".")) if local else names[0]
+        head, parametrized, tail = name.partition("parametrizations.")
+        if parametrized:
+            name = head + tail.split(".")[0]
+        path, _, attribute = name.rpartition(".")
+        if attribute in ("weight", "weight_orig", "weight_v"):
+            return display(path), path
+        if attribute == "in_proj_weight" and origin.views and origin.views[0][:2] == ("chunk", (3,)):
+            attribute = "qkv"[origin.views[0][2] or 0] + "_proj_weight"
+        if attribute.endswith("_proj_weight"):
+            name = name.rpartition(".")[0] + "." * bool(path) + attribute.removesuffix("_weight")
+        return name, path
+
+    def note_origins(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], result: Any) -> None:
+        name, origins = operation_name(func), [self.origin(tensor) for tensor in tensors]
+        if name == "setitem":
+            result = args[0]
+        for position, tensor in enumerate(flatten(result)[0]):
+            index = None if isinstance(result, Tensor) else position
+            origin = derive_origin(name, origins, args, kwargs, index)
+            if tensors and tensor is tensors[0] and origin.kind == origins[0].kind == "weight":
+                # Unchanged, or changed in place: a parameter stays itself.
+                origin = replace(origin, views=origins[0].views)
+            self.origins[tensor] = origin

@@ -1,0 +1,389 @@
+"""Running a model once to learn what it does, and which parts of that can be replayed."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from analognn._torch_private import (
+    children_by_name,
+    custom_function,
+    has_global_hooks,
+    has_hooks,
+    outside_transforms,
+    saved_tensor_hook,
+    unwrapped,
+    version,
+)
+from analognn.graph.errors import display, name_node
+from analognn.graph.model.index import Index, join
+from analognn.graph.model.intercept import intercepted
+from analognn.graph.model.pytree import copy_tree, flatten, foreign_objects, unflatten
+from analognn.graph.model.rng_state import GENERATORS, python_random_state
+from analognn.graph.model.sandbox import Attributes, sandboxed
+from analognn.graph.model.torch_modes import Ambient, outside_checkpoint, outside_inference_mode
+from analognn.graph.model.weight_swap import substituted
+from analognn.graph.recording import op_tables
+from analognn.graph.recording.find_products import is_matrix, multiply_accumulates, operation_name
+from analognn.graph.recording.op_mode import Watcher
+from analognn.graph.recording.provenance import DATA, TensorMap, computed, origin_of
+from analognn.graph.recording.trace import (
+    Event,
+    Operation,
+    Scope,
+    Trace,
+    Value,
+    common_scope,
+    is_builtin,
+    is_leaf,
+    is_sealed,
+)
+
+_recording = ContextVar("recording", default=False)
+
+
+def is_recording() -> bool:
+    """True while a model runs only to be recorded. Its results are thrown away, so skip costly side effects."""
+    return _recording.get()
+
+
+@contextmanager
+def recording_only() -> Iterator[None]:
+    token = _recording.set(True)
+    try:
+        yield
+    finally:
+        _recording.reset(token)
+
+
+def trace(index: Index, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+    """Run `index.model` on copies of the arguments, and leave everything as it was."""
+    replacing = [inner for replacement in index.replacements.values() for inner in replacement.modules()]
+    modules = list(dict.fromkeys([*index.modules.values(), *replacing]))
+    with (
+        _untransformed(index, (args, kwargs)) as arguments,
+        recording_only(),
+        outside_inference_mode(),
+        outside_checkpoint(),
+        sandboxed(modules),
+    ):
+        tensors, spec = flatten(copy_tree(arguments))
+        # Not leaves, so that a model which writes to its input can be recorded with gradients on.
+        writable = {id(tensor): tensor.clone() if tensor.requires_grad else tensor for tensor in tensors}
+        args, kwargs = unflatten(spec, [writable[id(tensor)] for tensor in tensors])
+        return _Tracer(index).run(modules, args, kwargs)
+
+
+@contextmanager
+def _untransformed(index: Index, arguments: Any) -> Iterator[Any]:
+    """Step out of `torch.func`, with plain tensors for the arguments and for what `functional_call` has put in."""
+    tensors, spec = flatten(arguments)
+    with outside_transforms(), substituted(index.held, [unwrapped(held.get()) for held in index.held]):
+        plain = {id(tensor): unwrapped(tensor) for tensor in tensors}
+        yield unflatten(spec, [plain[id(tensor)] for tensor in tensors])
+
+
+class _Binding(NamedTuple):
+    value: Value
+    version: int
+    function: Any  # the custom autograd node that is already accounted for
+
+
+class _Tracer(Watcher):
+    place: Scope
+
+    def __init__(self, index: Index) -> None:
+        super().__init__(index, Scope("", 0, None))  # stands for the caller
+        self.trace = Trace(index, self.place)
+        self.bindings: TensorMap[_Binding] = TensorMap()
+        self.counts: Counter[str] = Counter()
+        self.clock = itertools.count()
+        self.ambient = Ambient.now()
+        self.random_state = python_random_state()
+        self.attributes = {id(module): Attributes(module) for module in index.modules.values()}
+        self.meddled: str | None = None
+        self.saving_hooks = [saved_tensor_hook()]
+        self.held_memory = {_memory(held.get()) for held in index.held} - {0}
+        self.replacing: set[str] = set()
+        self.depth_in_leaf = 0
+
+    def run(self, modules: list[nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+        for held in self.index.held:
+            self.origins[held.get()] = origin_of(held)
+            self._bind(held.get(), None).held = held
+        for tensor in flatten((args, kwargs))[0]:
+            self._bind(tensor, None)
+        watched = [module for module in modules if id(module) in self.index.paths or is_sealed(module)]
+        with intercepted(watched, self._on_call), self:
+            self.index.model(*args, **kwargs)
+        root = self.place.events[0]
+        assert isinstance(root, Scope)
+        root.parent, self.trace.root = None, root
+        for module in self.index.modules.values():
+            self._check_attributes(module, None)
+        if self.meddled:
+            root.refuse(self.meddled)
+        return self.trace
+
+    def _bind(self, tensor: Tensor, scope: Scope | None) -> Value:
+        shape = None if tensor.is_nested else tensor.shape
+        value = Value(scope, shape, tensor.dtype, tensor.device, tensor.requires_grad, self.origin(tensor))
+        self.bindings[tensor] = _Binding(value, version(tensor), custom_function(tensor))
+        return value
+
+    def _read(self, tensor: Tensor) -> Value:
+        """The value that `tensor` has now, as the current module uses it."""
+        scope, binding = self.place, self.bindings.get(tensor)
+        if binding is None:
+            scope.refuse("uses a tensor that torch did not make from its arguments, parameters or buffers")
+            if tensor.requires_grad and custom_function(tensor) is None:
+                self.trace.foreign = display(scope.path)
+            if isinstance(tensor, nn.Parameter) and is_matrix(tensor):
+                self.trace.unregistered[scope.path] = None
+            self._bind(tensor, scope)
+            binding = self.bindings.get(tensor)
+            assert binding is not None
+            binding = binding._replace(function=None)
+        value = binding.value
+        if value.held is not None:
+            if value.held.kind == "parameter":
+                scope.held[value.held] = None
+            elif tensor.requires_grad:
+                self.trace.foreign = display(scope.path)
+            return value
+        maker = value.scope or scope
+        if maker is not scope:
+            self.trace.crossings.append((maker, scope))
+        if version(tensor) != binding.version:
+            common_scope(maker, scope).refuse("writes to a tensor through a view of it")
+        if (function := custom_function(tensor)) is not None and function is not binding.function:
+            name = type(function).__name__.removesuffix("Backward")
+            maker.refuse(f"uses the autograd.Function {name}")
+            maker.checkpoints |= "Checkpoint" in name
+        return value
+
+    def _alias(self, tensor: Tensor) -> Tensor:
+        """A tensor that came back untouched must be told apart from itself, or edges would merge."""
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return tensor
+        alias = tensor.view_as(tensor)
+        self.origins[alias] = self.origin(tensor)
+        return alias
+
+    def _begin(self, event: Event, tensors: list[Tensor]) -> None:
+        event.inputs = [self._read(tensor) for tensor in tensors]
+        if (ambient := Ambient.now()) != self.ambient:
+            event.ambient = ambient
+        if saved_tensor_hook() is not self.saving_hooks[-1]:
+            self.place.checkpoints |= "checkpoint" in getattr(saved_tensor_hook(), "__module__", "")
+
+    def _note_writes(self, event: Event, tensors: list[Tensor], versions: list[int]) -> None:
+        event.writes = [i for i, tensor in enumerate(tensors) if version(tensor) != versions[i]]
+        if any(_memory(tensors[i]) in self.held_memory for i in event.writes):
+            self.place.refuse("writes to a buffer or a parameter")
+        if len({id(tensors[i]) for i in event.writes}) > 1:
+            self.place.refuse("writes to several tensors at once, which may share memory")
+
+    def _end(self, event: Event, tensors: list[Tensor], result: Any, results: list[Tensor]) -> Any:
+        """Give the event its outputs. Returns its result, for the model to go on with."""
+        written = {id(tensors[i]) for i in event.writes}
+        aliases: dict[int, Tensor] = {}
+        for tensor in results if not self.depth_in_leaf else ():
+            known = self.bindings.get(tensor)
+            if known is not None and known.value.scope is not event and id(tensor) not in written:
+                aliases[id(tensor)] = self._alias(tensor)
+        results = [aliases.get(id(tensor), tensor) for tensor in results]
+        values: dict[int, Value] = {}
+        for tensor in (*results, *(tensors[i] for i in event.written)):
+            known = self.bindings.get(tensor)
+            if known is not None and known.value.held is not None:
+                values[id(tensor)] = known.value
+            elif id(tensor) not in values:
+                values[id(tensor)] = self._bind(tensor, self.place)
+            event.outputs.append(values[id(tensor)])
+        event.results, event.order = len(results), next(self.clock)
+        self.place.events.append(event)
+        return unflatten(event.result_spec, results) if aliases else result
+
+    def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        scope, name = self.place, operation_name(func)
+        if name in op_tables.SIZES:
+            scope.last_size_read = next(self.clock)
+        if op_tables.reads_metadata(func, name, args, kwargs):
+            return func(*args, **kwargs)
+        tensors, spec = flatten((args, kwargs))
+        versions = [version(tensor) for tensor in tensors]
+        operation = Operation("", 0, scope, True, spec, func=func, label=name)
+        self._begin(operation, tensors)
+        found = self.find(func, args, kwargs)
+        origins = [self.origin(tensor) for tensor in tensors]
+        result = func(*args, **kwargs)
+        results, operation.result_spec = flatten(result)
+        self._note_writes(operation, tensors, versions)
+        self.note_origins(func, args, kwargs, tensors, result)
+        if found is not None:
+            operation.products.append(found[1])
+            self.origins[result] = DATA
+        if work := multiply_accumulates(func, args, kwargs, result):
+            self.trace.work.append((scope, found and found[1], work))
+        if found is None and name not in op_tables.NOT_PRODUCTS and (DATA in origins or not results):
+            for tensor, origin in zip(tensors, origins, strict=True):
+                if origin.parameters and is_matrix(tensor):
+                    self.trace.uses.setdefault(origin.parameters[0], (scope.path, name))
+        if not tensors and not results:
+            return result
+        if len(results) > 1:
+            scope.last_size_read = next(self.clock)  # how many there are may follow from a size
+        operation.unsure = op_tables.shape_depends_on_values(name, tensors, args)
+        if (reason := op_tables.why_not_replayable(func, name, result, bool(results or operation.writes))) is not None:
+            scope.refuse(reason)
+            operation.unsure = True
+        elif not results and not operation.writes:
+            operation.answer, operation.unsure = result, True
+        if any(isinstance(thing, GENERATORS) for thing in foreign_objects(spec)):
+            scope.refuse("draws from a generator of its own")
+        operation.written = [i for i in operation.writes if id(tensors[i]) not in map(id, results)][:1]
+        # A loose `F.relu` must not be taken for a call of a child named "relu".
+        clash = scope.module is not None and name in children_by_name(scope.module)
+        operation.path = join(scope.path, name + "_op" * clash)
+        operation.number = self._count(operation.path)
+        return self._end(operation, tensors, result, results)
+
+    def _count(self, path: str) -> int:
+        self.counts[path] += 1
+        return self.counts[path]
+
+    def _on_call(self, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        path = self.index.paths.get(id(module))
+        if self.paused or path in self.replacing:
+            return proceed(*args, **kwargs)
+        if path is None:  # sealed, inside a replacement
+            with self.pause():
+                return proceed(*args, **kwargs)
+        running = self.index.running(path, number := self._count(path))
+        with self.pause():
+            tensors, spec = flatten((args, kwargs))
+            scope = Scope(path, number, self.place, False, spec, module=running)
+            scope.hooked = running is not module or proceed.__name__ == "with_hooks"
+            versions = [version(tensor) for tensor in tensors]
+            outside = self._enter(scope, module, tensors)
+        try:
+            if running is not module:
+                self.replacing.add(path)
+                proceed = running
+            if is_sealed(running):
+                with self.pause():
+                    result = proceed(*args, **kwargs)
+                    self._adopt(scope, result)
+            else:
+                result = proceed(*args, **kwargs)
+            with self.pause():
+                results, scope.result_spec = flatten(result)
+                self._leave(scope, module, tensors, versions, results)
+        except Exception as error:
+            name_node(error, scope.name)
+            raise
+        finally:
+            self.replacing.discard(path)
+            self.saving_hooks.pop()
+            self.depth_in_leaf -= scope.leaf
+            self.place = scope.parent  # type: ignore[assignment]
+        with self.pause():
+            self._note_writes(scope, tensors, versions)
+            if flatten((args, kwargs))[1] != spec:
+                self.place.refuse(f'passes a list or dict that "{scope.name}" changes')
+            # An input that was written through a view goes back to its outdated binding, which tells if it is read.
+            for tensor, binding in zip(tensors, outside, strict=True):
+                self.bindings[tensor] = binding
+            return self._end(scope, tensors, result, results)
+
+    def _enter(self, scope: Scope, module: nn.Module, tensors: list[Tensor]) -> list[_Binding]:
+        self._begin(scope, tensors)
+        self._check_randomness()
+        self._check_attributes(module, None)
+        outside = [self.bindings.get(tensor) for tensor in tensors]
+        running = scope.module
+        is_root = self.place.number == 0
+        traceable_root = is_root and not is_builtin(running) and not is_sealed(running)
+        scope.leaf = running is not module or (is_leaf(running) and not traceable_root)
+        if scope.hooked and not scope.leaf and (has_hooks(running) or has_global_hooks()):
+            scope.refuse("has hooks")
+        if any(isinstance(value, GENERATORS) for value in vars(running).values()):
+            scope.refuse("draws from a generator of its own")
+            scope.unsure = True
+        ports: dict[int, Value] = {}
+        for tensor in tensors:
+            if id(tensor) not in ports:
+                ports[id(tensor)] = self._bind(tensor, scope)
+            scope.ports.append(ports[id(tensor)])
+        self.place = scope
+        self.saving_hooks.append(saved_tensor_hook())
+        self.depth_in_leaf += scope.leaf
+        return [binding for binding in outside if binding is not None]
+
+    def _adopt(self, scope: Scope, result: Any) -> None:
+        """Account for a module that ran unwatched."""
+        tensors = flatten(result)[0]
+        for tensor in tensors:
+            if self.bindings.get(tensor) is None:
+                self._bind(tensor, scope)
+        if isinstance(scope.module, torch.jit.ScriptModule):
+            scope.refuse("is TorchScript")
+            for held in self.index.held_under(scope.module, "parameter"):
+                if is_matrix(held.get()):
+                    self.trace.uses.setdefault(held, (scope.path, "TorchScript"))
+        elif not getattr(scope.module, "is_hardware", False) and len(tensors) == len(scope.ports) == 1:
+            self.origins[tensors[0]] = computed(scope.ports[0].origin)  # an effect on a weight gives a weight
+
+    def _leave(
+        self, scope: Scope, module: nn.Module, tensors: list[Tensor], versions: list[int], results: list[Tensor]
+    ) -> None:
+        self._check_randomness()
+        self._check_attributes(module, scope)
+        scope.returned = [self._read(tensor) for tensor in results]
+        seen = set(map(id, results))
+        for i, tensor in enumerate(tensors):
+            binding = self.bindings.get(tensor)
+            if binding is not None and versions[i] != binding.version == version(tensor) and id(tensor) not in seen:
+                scope.written.append(i)
+                scope.returned.append(self._read(tensor))
+                seen.add(id(tensor))
+        scope.unsure |= any(event.unsure for event in scope.events)
+        if (
+            scope.leaf
+            and is_builtin(scope.module)
+            and not has_hooks(scope.module)
+            and not children_by_name(scope.module)
+        ):
+            scope.reason, scope.unsure = None, False  # batch normalisation counts its calls, but holds no surprise
+
+    def _check_randomness(self) -> None:
+        if (state := python_random_state()) != self.random_state:
+            self.random_state = state
+            self.place.refuse("draws from Python's or NumPy's generator")
+            self.place.unsure = True
+
+    def _check_attributes(self, module: nn.Module, scope: Scope | None) -> None:
+        """Whether `module` changed since it was last looked at: during its own call `scope`, or else outside it."""
+        now = Attributes(module)
+        name = self.attributes[id(module)].first_change(now)
+        self.attributes[id(module)] = now
+        if name is not None and scope is not None:
+            scope.refuse(f'sets its attribute "{name}"')
+            scope.unsure = True
+        elif name is not None:
+            self.meddled = self.meddled or f'sets "{join(self.index.paths[id(module)], name)}" while it runs'
+
+
+def _memory(tensor: Tensor) -> int:
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):  # sparse, or inside torch.func
+        return 0

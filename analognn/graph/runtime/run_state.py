@@ -1,0 +1,93 @@
+"""The state of one call of a network, and the key from which all its noise follows."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from analognn._torch_private import in_backward
+from analognn.graph.model.pytree import TENSOR, Spec
+from analognn.kernels import derive, noise_scope
+
+if TYPE_CHECKING:
+    from analognn.graph.edit.sites import Point
+
+Probe = Callable[["Point", Tensor], Tensor]
+
+_fixed_key: ContextVar[int | None] = ContextVar("noise_key", default=None)
+# Which fixed key stood in for which draw. `checkpoint` repeats the draw in the backward pass, by when the
+# `noise_key` block may have ended.
+_stood_in: dict[int, int] = {}
+_REMEMBERED = 1024
+
+
+@contextmanager
+def noise_key(key: int) -> Iterator[None]:
+    """Within it, every call of a network draws the noise that belongs to `key`."""
+    try:
+        key = operator.index(key)
+    except TypeError:
+        raise TypeError(f"noise_key({key!r}): the key must be an integer, as in noise_key(7).") from None
+    with key_in_force(key):
+        yield
+
+
+@contextmanager
+def key_in_force(key: int | None) -> Iterator[None]:
+    """Like `noise_key`, where None undoes an enclosing one."""
+    token = _fixed_key.set(key)
+    try:
+        yield
+    finally:
+        _fixed_key.reset(token)
+
+
+def fixed_key() -> int | None:
+    """The key of the enclosing `noise_key`."""
+    return _fixed_key.get()
+
+
+def draw_key(noisy: bool) -> int | None:
+    """The key for one call. A network without noise leaves torch's generator alone."""
+    fixed = _fixed_key.get()
+    if not noisy:
+        return fixed
+    drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    if in_backward() and drawn in _stood_in:
+        return _stood_in[drawn]
+    _stood_in.pop(drawn, None)
+    if fixed is not None:
+        _stood_in[drawn] = fixed
+        if len(_stood_in) > _REMEMBERED:
+            del _stood_in[next(iter(_stood_in))]
+        return fixed
+    # Ranks are often seeded alike, yet each stands for a chip of its own.
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    rank = torch.distributed.get_rank() if distributed else 0
+    return derive(drawn, rank) if rank else drawn
+
+
+class Run:
+    """Nothing about a call is kept on modules, so several forward passes may precede a backward pass."""
+
+    __slots__ = ("key", "observer", "probe", "result_spec", "spec", "uses")
+
+    def __init__(self, key: int | None, spec: Spec, probe: Probe | None = None, observer: Any = None) -> None:
+        self.key = key
+        self.spec = spec
+        self.probe = probe
+        self.observer = observer
+        self.result_spec: Spec = TENSOR
+        self.uses: dict[object, int] = {}
+
+    def scope(self, stream: int) -> AbstractContextManager[None]:
+        return nullcontext() if self.key is None else noise_scope(derive(self.key, stream))
+
+    def keys(self, streams: list[int]) -> list[int] | None:
+        return None if self.key is None else [derive(self.key, stream) for stream in streams]

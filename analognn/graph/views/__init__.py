@@ -1,0 +1,1 @@
+"""Read-only pictures of a program: the two networkx graphs, the schedule and the summary."""

@@ -1,0 +1,1 @@
+"""Compiling a loop for a CPU or a GPU, and launching it."""

@@ -1,0 +1,1 @@
+"""Noise as a function of a key and an element's index."""

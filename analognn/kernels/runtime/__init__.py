@@ -1,0 +1,1 @@
+"""Calling a chain of effects: which of them fuse, and their forward and backward launches."""

@@ -1,0 +1,1 @@
+"""From an effect's formula to an expression graph."""
