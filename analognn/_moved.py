@@ -11,12 +11,12 @@ from typing import Any
 
 # For each old module: its new name, and the new names of its classes where they differ.
 MOVED: dict[str, tuple[str, dict[str, str]]] = {
-    "graph.ambient": ("graph.model.torch_modes", {}),
-    "graph.editing": ("graph.edit.edit_list", {}),
+    "graph.ambient": ("graph.model.torch_modes", {"Ambient": "TorchModes"}),
+    "graph.editing": ("graph.edit.edit_list", {"Editing": "EditList"}),
     "graph.edits": ("graph.edit.kinds", {}),
-    "graph.example": ("graph.recording.example_call", {}),
-    "graph.layers": ("graph.edit.conversion", {}),
-    "graph.sites": ("graph.edit.sites", {}),
+    "graph.example": ("graph.recording.example_call", {"Example": "ExampleCall"}),
+    "graph.layers": ("graph.edit.conversion", {"Layer": "MappedLayer"}),
+    "graph.sites": ("graph.edit.sites", {"Edges": "ResolvedSite"}),
     "graph.wiring": ("graph.hand_wired", {}),
     "hardware.crossbar_layer": ("hardware.crossbar.layer", {}),
     "hardware.devices": ("hardware.crossbar.devices", {}),

@@ -8,10 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from analognn.graph.edit.conversion import Conversion
-from analognn.graph.edit.kinds import Edit, Replace, Splice
-from analognn.graph.engines.plan import Plan
-from analognn.graph.recording.trace import is_leaf
+from analognn.graph.introspect import Conversion, Edit, Plan, Replace, Splice, is_leaf
 from analognn.kernels import Elementwise, StraightThrough
 
 
@@ -20,7 +17,7 @@ def acts_forward(edit: Edit) -> bool:
 
 
 @dataclass(frozen=True)
-class Part:
+class EffectInfo:
     """One effect."""
 
     layer: str
@@ -37,7 +34,7 @@ class Layers:
         self._modules = program.trace.index.modules
         self.parameters: dict[str, dict[Tensor, None]] = {}
         self._loose: dict[str, str] = {}
-        for event in program.points.entering:
+        for event in program.edge_table.entering:
             if event.is_operation and event.products:
                 held = (one for found in event.products for one in found.origin.parameters)
                 self._add(event.path, [one.get() for one in held])
@@ -45,11 +42,13 @@ class Layers:
         claimed = {parameter for parameters in self.parameters.values() for parameter in parameters}
         for path, module in self._modules.items():
             if own := [parameter for parameter in module.parameters(recurse=False) if parameter not in claimed]:
-                self._add(self._whole(path), own)
-        self.parts: dict[nn.Module, Part] = {}
+                self._add(self._outermost_leaf(path), own)
+        self.infos: dict[nn.Module, EffectInfo] = {}
         for path, module, through in _effects(program.trace.index.model, "", False):
-            self.parts[module] = Part(self._whole(path), f"{path} {type(module).__name__}", True, through)
-        for edit in program.editing.edits:
+            self.infos[module] = EffectInfo(
+                self._outermost_leaf(path), f"{path} {type(module).__name__}", True, through
+            )
+        for edit in program.edit_list.edits:
             for key, group in edit.added.items():
                 for position, added in enumerate(group):
                     layer = self.of(edit, key, added.path)
@@ -57,21 +56,21 @@ class Layers:
                     site = key if isinstance(edit, Conversion) else f"{edit.group}({key})[{position}]"
                     for path, module, through in _effects(added.module, "", False):
                         name = " ".join(filter(None, (site, path, type(module).__name__)))
-                        self.parts[module] = Part(layer, name, acts_forward(edit), through)
+                        self.infos[module] = EffectInfo(layer, name, acts_forward(edit), through)
 
     def of(self, edit: Edit, key: str, path: str) -> str:
         """The layer of what `edit` added under `key` to the module at `path`."""
         loose = self._loose.get(key) if isinstance(edit, Conversion) or edit.group.endswith("param") else None
-        return loose or self._whole(path)
+        return loose or self._outermost_leaf(path)
 
-    def part(self, effect: nn.Module) -> Part:
+    def info(self, effect: nn.Module) -> EffectInfo:
         """A chip may also make effects as it runs."""
-        return self.parts.get(effect) or Part("", type(effect).__name__, True, False)
+        return self.infos.get(effect) or EffectInfo("", type(effect).__name__, True, False)
 
     def _add(self, layer: str, parameters: Sequence[Tensor]) -> None:
         self.parameters.setdefault(layer, {}).update(dict.fromkeys(parameters))
 
-    def _whole(self, path: str) -> str:
+    def _outermost_leaf(self, path: str) -> str:
         names = path.split(".")
         outer = (".".join(names[:count]) for count in range(len(names)))
         return next((one for one in outer if one in self._modules and is_leaf(self._modules[one])), path)
@@ -85,7 +84,7 @@ def _effects(module: nn.Module, path: str, through: bool) -> Iterator[tuple[str,
 
 
 @dataclass
-class Tally:
+class EffectTally:
     """What one effect did, over all its calls."""
 
     operands: dict[str, Any]  # of its first call
@@ -97,11 +96,11 @@ class Tally:
         return None if self.clipped is None else self.clipped / max(self.elements, 1)
 
 
-class Tallies(dict[nn.Module, Tally]):
+class EffectTallies(dict[nn.Module, EffectTally]):
     """An observer for `kernels.observe`."""
 
     def __call__(self, effect: Elementwise, x: Tensor, y: Tensor, operands: dict[str, Any]) -> None:
-        tally = self.setdefault(effect, Tally(operands))
+        tally = self.setdefault(effect, EffectTally(operands))
         tally.elements += x.numel()
         if (mask := effect.clipped(x.detach(), **operands)) is not None:
             tally.clipped = (tally.clipped or 0) + int(mask.expand_as(x).sum())

@@ -7,15 +7,14 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from analognn.graph.model.sandbox import sandboxed
-from analognn.graph.model.torch_modes import outside_checkpoint, outside_inference_mode
-from analognn.graph.network import Network, planner_of
+from analognn.graph import Network
+from analognn.graph.introspect import outside_checkpoint, outside_inference_mode, planner_of, sandboxed
 from analognn.hardware import after_step
 
 
 def modules_of(net: Network) -> list[nn.Module]:
     """The source's modules, and those that edits have added."""
-    added = (one.module for _, _, one in planner_of(net).editing.added())
+    added = (one.module for _, _, one in planner_of(net).edit_list.added())
     return list(dict.fromkeys(inner for module in (net.source, *added) for inner in module.modules()))
 
 

@@ -11,13 +11,19 @@ import torch
 from torch import Tensor
 
 from analognn._torch_private import in_backward, version
-from analognn.graph.edit.sites import Point, Site, resolve
-from analognn.graph.engines.stepwise import Observer
-from analognn.graph.errors import GraphError, nearest
-from analognn.graph.model.index import Index
-from analognn.graph.model.pytree import copy_tree, flatten, is_signal
-from analognn.graph.network import Network, planner_of
-from analognn.graph.runtime.splices import Tap
+from analognn.graph import GraphError, Network, Site
+from analognn.graph.introspect import (
+    Edge,
+    ModelIndex,
+    Observer,
+    Tap,
+    copy_tree,
+    flatten,
+    is_signal,
+    nearest,
+    planner_of,
+    resolve,
+)
 
 LossFunction = Callable[[Any], Tensor]
 _NEEDS_NO_GRADIENT = ("requires grad", "require grad", "not differentiable with respect to")
@@ -41,7 +47,7 @@ class Keeper:
 
 @dataclass
 class Reading:
-    point: Point
+    edge: Edge
     value: Tensor
     grad: Tensor | None = None
 
@@ -49,7 +55,7 @@ class Reading:
 class Readings(dict[str, Reading]):
     """By the name of the site, such as "after(fc1)"."""
 
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: ModelIndex) -> None:
         super().__init__()
         self._index = index
         self.names: dict[str, None] = {}  # also of the sites that were not read
@@ -62,17 +68,17 @@ class Readings(dict[str, Reading]):
 
     def _matching(self, site: Site | str) -> dict[str, Reading]:
         covers = matcher(site, self._index)
-        found = [reading for reading in self.values() if covers(reading.point)]
+        found = [reading for reading in self.values() if covers(reading.edge)]
         if not found:
             raise GraphError(f"{site!r} matches no tensor of this step. {nearest(str(site), self.names)}".strip())
-        by_node = {reading.point.node: reading for reading in found}
-        return by_node if len(by_node) == len(found) else {reading.point.name: reading for reading in found}
+        by_node = {reading.edge.node: reading for reading in found}
+        return by_node if len(by_node) == len(found) else {reading.edge.name: reading for reading in found}
 
 
-def matcher(site: Site | str, index: Index) -> Callable[[Point], bool]:
+def matcher(site: Site | str, index: ModelIndex) -> Callable[[Edge], bool]:
     """Text is the name of one site, or of a parameter."""
     if isinstance(site, str):
-        return lambda point: site == point.name or (point.kind == "param" and site == point.node)
+        return lambda edge: site == edge.name or (edge.kind == "param" and site == edge.node)
     return resolve(site, index).covers
 
 
@@ -80,10 +86,10 @@ def _one_or_all(found: dict[str, Any]) -> Any:
     return next(iter(found.values())) if len(found) == 1 else found
 
 
-class Pass:
+class ProbedPass:
     """One call of a network, on copies of its arguments. No `.grad` is written."""
 
-    def __init__(self, net: Network, wanted: Callable[[Point], bool] = lambda point: True) -> None:
+    def __init__(self, net: Network, wanted: Callable[[Edge], bool] = lambda edge: True) -> None:
         self._net, self._planner, self.wanted = net, planner_of(net), wanted
         self.keep = Keeper()
         self.readings = Readings(self._planner.current_index())
@@ -113,11 +119,11 @@ class Pass:
             return self.forward(args, kwargs, observer=observer)
         return self.output
 
-    def probe(self, point: Point, x: Tensor) -> Tensor:
-        self.readings.names[point.name] = None
-        if not self.wanted(point) or in_backward():
+    def probe(self, edge: Edge, x: Tensor) -> Tensor:
+        self.readings.names[edge.name] = None
+        if not self.wanted(edge) or in_backward():
             return x
-        self.readings[point.name] = reading = Reading(point, self.keep(x))
+        self.readings[edge.name] = reading = Reading(edge, self.keep(x))
         if x.requires_grad and torch.is_grad_enabled():
             return Tap.apply(partial(self._arrived, reading), x)
         return x
@@ -135,8 +141,8 @@ class Pass:
             self._gradients = dict(zip(map(id, leaves), grads, strict=True))
         held = {one.name: one for one in self._planner.index.held}
         for reading in self.readings.values():
-            if reading.point.kind == "param":  # past the derivatives of its splices, as `.grad` would get it
-                reading.grad = self.gradient(held[reading.point.node].get())
+            if reading.edge.kind == "param":  # past the derivatives of its splices, as `.grad` would get it
+                reading.grad = self.gradient(held[reading.edge.node].get())
 
     def gradient(self, leaf: Tensor) -> Tensor | None:
         """Of a parameter, or of one of `arguments`."""

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from analognn.graph import apply_edits
-from analognn.graph.edit.conversion import Conversion, Layer
-from analognn.graph.edit.edit_list import Editing
+from analognn.graph.edit.conversion import Conversion, MappedLayer
+from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Replace, parts_of
 from analognn.graph.edit.sites import Selection, Selector, Site, resolve, select, show
 from analognn.graph.errors import GraphError
@@ -20,7 +20,7 @@ from analognn.graph.model.pytree import copy_tree
 from analognn.graph.model.sandbox import sandboxed
 from analognn.graph.network import Network, planner_of
 from analognn.graph.product import Hardware
-from analognn.graph.recording.example_call import Example, training_flags
+from analognn.graph.recording.example_call import ExampleCall, training_flags
 from analognn.graph.recording.tracer import recording_only
 
 
@@ -28,10 +28,10 @@ def record(model: nn.Module, args: Any, kwargs: dict[str, Any] | None = None) ->
     """Run `model` once on `args` (a tensor or a tuple), and return it as a network that can be edited."""
     if isinstance(model, Network):
         raise GraphError("This is a Network already. Edit it as it is, or record net.source for one without edits.")
-    return _recorded(model, Editing(), args, kwargs)
+    return _recorded(model, EditList(), args, kwargs)
 
 
-def _recorded(model: nn.Module, editing: Editing, args: Any, kwargs: dict[str, Any] | None) -> Network:
+def _recorded(model: nn.Module, edit_list: EditList, args: Any, kwargs: dict[str, Any] | None) -> Network:
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module instance, not {show(model)}.")
     for path, module in model.named_modules():
@@ -46,7 +46,7 @@ def _recorded(model: nn.Module, editing: Editing, args: Any, kwargs: dict[str, A
         with torch.no_grad(), training_flags(model, dict.fromkeys(dict(model.named_modules()), False)):
             lazy_args, lazy_kwargs = copy_tree((args, kwargs))
             model(*lazy_args, **lazy_kwargs)
-    net = Network(model, editing, Example(model, args, kwargs))
+    net = Network(model, edit_list, ExampleCall(model, args, kwargs))
     planner_of(net).example_recording()
     return net
 
@@ -68,21 +68,21 @@ def convert(
     if isinstance(hardware, type) or not isinstance(hardware, Hardware):
         raise TypeError(f"{show(hardware)} is no hardware description. Pass one such as ann.hardware.SignalChain().")
     if isinstance(model, Network):
-        editing = copy.deepcopy(planner_of(model).editing, parts_of(model.source))
-        net = _recorded(model.source, editing, args, kwargs)
+        edit_list = copy.deepcopy(planner_of(model).edit_list, parts_of(model.source))
+        net = _recorded(model.source, edit_list, args, kwargs)
         net.engine = model.engine
     else:
-        net = _recorded(model, Editing(), args, kwargs)
+        net = _recorded(model, EditList(), args, kwargs)
     planner = planner_of(net)
     included = None if only is None else select(only, planner.index, f"only={show(only)}")
     excluded = Selection() if skip is None else select(skip, planner.index, f"skip={show(skip)}")
     for name, selector, selection in ("only", only, included), ("skip", skip, excluded):
         for glob in selection.calls if selection is not None else ():
             apply_edits.matching_calls(planner, Selection(calls=(glob,)), f"{name}={show(selector)}", glob)
-    planner.editing.add(conversion := Conversion(hardware, included, excluded))
+    planner.edit_list.add(conversion := Conversion(hardware, included, excluded))
     planner.replan()
     program = planner.example_plan().program
-    if not conversion.layers and not conversion.warned and not (program.closing.reasons or program.closing.guards):
+    if not conversion.layers and not conversion.warned and not (program.opacity.reasons or program.opacity.guards):
         where = "".join(f" with {k}={show(v)}" for k, v in (("only", only), ("skip", skip)) if v is not None)
         raise GraphError(
             f"convert{where} finds no product with a weight matrix. record(...).summary() lists the layers."
@@ -97,9 +97,9 @@ def _compute_weights(net: Network, conversion: Conversion) -> None:
     """Run once without the chips, so that they can read the weights that the model computes."""
     planner = planner_of(net)
     assert planner.example is not None
-    bare = Editing()
+    bare = EditList()
     bare.add(conversion)
-    for edit in planner.editing.of(Replace):
+    for edit in planner.edit_list.of(Replace):
         bare.add(edit)
     layers = conversion.layers.values()
     try:
@@ -113,13 +113,13 @@ def _compute_weights(net: Network, conversion: Conversion) -> None:
             layer.enabled = True
 
 
-def converted_layers(net: nn.Module, only: Selector | None = None) -> list[Layer]:
+def converted_layers(net: nn.Module, only: Selector | None = None) -> list[MappedLayer]:
     """The layers on chips, in `net` or in the networks that it contains."""
-    layers: list[Layer] = []
+    layers: list[MappedLayer] = []
     for module in net.modules():
         if isinstance(module, Network):
             planner = planner_of(module)
-            found = planner.editing.layers()
+            found = planner.edit_list.layers()
             if only is not None:
                 names = {layer.name for layer in found}
                 by_name = {only} & names if isinstance(only, str) else set()
@@ -141,5 +141,5 @@ def site_shapes(net: Network, site: Site) -> dict[str, torch.Size]:
     planner = planner_of(net)
     if planner.example is None:
         raise GraphError(f"The shapes at {site} are not known before the network has run. Call it once first.")
-    points = apply_edits.matching_points(planner, resolve(site, planner.current_index()), site)
-    return {point.node: value.shape for value, point in points if value.shape is not None}
+    matches = apply_edits.matching_edges(planner, resolve(site, planner.current_index()), site)
+    return {edge.node: value.shape for value, edge in matches if value.shape is not None}

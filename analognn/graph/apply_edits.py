@@ -13,13 +13,13 @@ from torch import nn
 from analognn.graph.edit.edit_list import module_path
 from analognn.graph.edit.handle import Handle
 from analognn.graph.edit.kinds import Added, Detach, Edit, Replace, Route, Rule, Splice
-from analognn.graph.edit.sites import Edges, Point, Selection, Selector, Site, no_match, resolve, select, show
+from analognn.graph.edit.sites import Edge, ResolvedSite, Selection, Selector, Site, no_match, resolve, select, show
 from analognn.graph.engines.planner import Planner, Recording
 from analognn.graph.errors import GraphError
-from analognn.graph.lower.program import Link, Program
+from analognn.graph.lower.program import Program, RouteEdge
 from analognn.graph.model.index import within
 from analognn.graph.model.rng_state import generators_restored
-from analognn.graph.recording.trace import Event, Place, Scope, Value
+from analognn.graph.recording.trace import Event, Frame, ModuleCall, TracedValue
 
 
 def splice(planner: Planner, site: Site, modules: Sequence[nn.Module]) -> Handle:
@@ -27,8 +27,8 @@ def splice(planner: Planner, site: Site, modules: Sequence[nn.Module]) -> Handle
         raise TypeError(f"splice({site}) has nothing to insert. Pass one or more modules after the site.")
     edit = Splice(resolve(site, planner.current_index()), _checked_modules("splice", modules))
     with _adding(planner, edit) as handle:
-        for value, point in matching_points(planner, edit.edges, site):
-            planner.editing.copies(edit, point, value.device)
+        for value, edge in matching_edges(planner, edit.edges, site):
+            planner.edit_list.copies(edit, edge, value.device)
         _check_reach(planner, edit.edges)
     return handle
 
@@ -36,7 +36,7 @@ def splice(planner: Planner, site: Site, modules: Sequence[nn.Module]) -> Handle
 def detach(planner: Planner, site: Site) -> Handle:
     edit = Detach(resolve(site, planner.current_index()))
     with _adding(planner, edit) as handle:
-        matching_points(planner, edit.edges, site)
+        matching_edges(planner, edit.edges, site)
         _check_reach(planner, edit.edges)
     return handle
 
@@ -45,9 +45,9 @@ def route(planner: Planner, source: Site, target: Site, modules: Sequence[nn.Mod
     index = planner.current_index()
     edit = Route(resolve(source, index), resolve(target, index), _checked_modules("route", modules))
     with _adding(planner, edit) as handle:
-        matching_points(planner, edit.source, source)
-        for value, point in matching_points(planner, edit.edges, target):
-            planner.editing.copies(edit, point, value.device)
+        matching_edges(planner, edit.source, source)
+        for value, edge in matching_edges(planner, edit.edges, target):
+            planner.edit_list.copies(edit, edge, value.device)
         plan = planner.example_plan()
         for back in plan.backward:  # building it finds a cycle
             if back.link is not None and back.link.route is edit:
@@ -62,8 +62,8 @@ def set_backward(planner: Planner, selector: Selector, rule: Callable[..., Any])
     edit = Rule(text, select(selector, planner.current_index(), text), rule)
     with _adding(planner, edit) as handle:
         for event in matching_calls(planner, edit.selection, text, selector):
-            module = event.module if isinstance(event, Scope) else None
-            planner.editing.rule_for(event, module, event.inputs[0].device if event.inputs else None)
+            module = event.module if isinstance(event, ModuleCall) else None
+            planner.edit_list.rule_for(event, module, event.inputs[0].device if event.inputs else None)
         _check_reach(planner, None)
     return handle
 
@@ -95,12 +95,12 @@ def _adding(planner: Planner, edit: Edit) -> Iterator[Handle]:
 
     def remove(edit: Edit) -> None:
         with planner.lock:
-            planner.editing.remove(edit)
+            planner.edit_list.remove(edit)
             changed()
 
     with planner.lock:
         edit.adopt_templates(planner.source)
-        planner.editing.add(edit)
+        planner.edit_list.add(edit)
         changed()
         try:
             yield Handle(edit, remove)
@@ -118,7 +118,7 @@ def _checked_modules(edit: str, modules: Sequence[nn.Module]) -> Sequence[nn.Mod
     return modules
 
 
-def _check_reach(planner: Planner, edges: Edges | None) -> None:
+def _check_reach(planner: Planner, edges: ResolvedSite | None) -> None:
     """Only some edits can fall where they cannot work. Others skip the planning, so many edits stay cheap."""
     if edges is None or edges.kind == "between" or edges.selection.calls:
         planner.example_plan()
@@ -134,20 +134,20 @@ def matching_calls(planner: Planner, selection: Selection, what: str, selector: 
     """The selected calls, in running order; then stand-ins for those on branches that no recording has taken."""
     found: dict[str, Event] = {}
     for recording in _recordings(planner):
-        for event in recording.points.entering:
+        for event in recording.edge_table.entering:
             if selection.matches(event):
                 found.setdefault(event.name, event)
     for event in _unseen(planner, selection, list(found.values())):
         found[event.name] = event
     if not found:
-        raise no_match(what, selector, (event.name for event in planner.example_recording().points.entering))
+        raise no_match(what, selector, (event.name for event in planner.example_recording().edge_table.entering))
     return list(found.values())
 
 
-def _unseen(planner: Planner, selection: Selection, seen: Sequence[Place]) -> list[Event]:
+def _unseen(planner: Planner, selection: Selection, seen: Sequence[Frame]) -> list[Event]:
     recording = planner.example_recording()
-    trace, ran = recording.trace, {event.path for event in recording.points.entering}
-    waiting = sorted(selection.paths.intersection(trace.index.modules) - ran - {place.path for place in seen})
+    trace, ran = recording.trace, {event.path for event in recording.edge_table.entering}
+    waiting = sorted(selection.paths.intersection(trace.index.modules) - ran - {frame.path for frame in seen})
     if not waiting:
         return []
     branching = {
@@ -155,26 +155,26 @@ def _unseen(planner: Planner, selection: Selection, seen: Sequence[Place]) -> li
         for event in trace.root.walk()
         if trace.sketch or getattr(event, "reason", None) or getattr(event, "answer", None) is not None
     }
-    taken = [place.path for place in seen if not place.is_operation]
+    taken = [frame.path for frame in seen if not frame.is_operation]
     events: list[Event] = []
     for path in waiting:
         module = trace.index.modules[path]
         runnable = type(module).forward is not nn.Module.forward
         if runnable and any(within(path, outer) for outer in branching) and not any(within(path, p) for p in taken):
-            events.append(Scope(path, 1, None, module=module))
+            events.append(ModuleCall(path, 1, None, module=module))
             taken.append(path)
     return events
 
 
-def matching_points(planner: Planner, edges: Edges, site: Site) -> list[tuple[Value, Point]]:
-    found: dict[str, tuple[Value, Point]] = {}
+def matching_edges(planner: Planner, edges: ResolvedSite, site: Site) -> list[tuple[TracedValue, Edge]]:
+    found: dict[str, tuple[TracedValue, Edge]] = {}
     for recording in _recordings(planner):
-        for value, point in recording.points:
-            if edges.covers(point):
-                found.setdefault(point.name, (value, point))
+        for value, edge in recording.edge_table:
+            if edges.covers(edge):
+                found.setdefault(edge.name, (value, edge))
     if edges.kind in ("before", "after"):
-        for event in _unseen(planner, edges.selection, [point.place for _, point in found.values()]):
-            found[event.name] = Value(None), Point(edges.kind, event)
+        for event in _unseen(planner, edges.selection, [edge.frame for _, edge in found.values()]):
+            found[event.name] = TracedValue(None), Edge(edges.kind, event)
     if found:
         return list(found.values())
     if edges.kind == "param":
@@ -192,7 +192,7 @@ def matching_points(planner: Planner, edges: Edges, site: Site) -> list[tuple[Va
     )
 
 
-def _check_shape(program: Program, link: Link) -> None:
+def _check_shape(program: Program, link: RouteEdge) -> None:
     source, target = program.slots[link.tap.outputs[0]], program.slots[link.target]
     if source.shape is None or target.shape is None:
         return

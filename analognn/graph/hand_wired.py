@@ -12,14 +12,14 @@ import torch
 from torch import nn
 
 from analognn._torch_private import children_by_name
-from analognn.graph.edit.edit_list import Editing
+from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.sites import show
 from analognn.graph.errors import GraphError, quoted
 from analognn.graph.lower.program import INPUT, OUTPUT
-from analognn.graph.model.index import Index
+from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.pytree import flatten
 from analognn.graph.network import Network
-from analognn.graph.recording.trace import Scope, Trace, Value
+from analognn.graph.recording.trace import ModuleCall, Trace, TracedValue
 
 Key = int | str | None
 
@@ -61,7 +61,7 @@ def from_graph(graph: nx.DiGraph[Any]) -> Network:
             module = Function(module)
         # A module at two nodes gets two names that share its parameters.
         modules[name] = copy.copy(module) if module in modules.values() else module
-    return Network(Wired(modules, wires), Editing(), None)
+    return Network(Wired(modules, wires), EditList(), None)
 
 
 def _wires(graph: nx.DiGraph[Any], node: Hashable) -> list[_Wire]:
@@ -149,25 +149,25 @@ class Wired(nn.Module):
         outputs, named = _arguments(self._wiring[OUTPUT], value)
         return named or (outputs[0] if len(outputs) == 1 else outputs)
 
-    def sketch(self, index: Index) -> Trace:
+    def sketch(self, index: ModelIndex) -> Trace:
         """The graph as it was drawn, for use until the first call shows the shapes."""
-        root = Scope("", 1, None, module=self)
-        scopes = {
-            name: Scope(name, 1, root, module=index.running(name, 1), leaf=True) for name in children_by_name(self)
+        root = ModuleCall("", 1, None, module=self)
+        calls = {
+            name: ModuleCall(name, 1, root, module=index.running(name, 1), leaf=True) for name in children_by_name(self)
         }
-        values: dict[tuple[str, Key], Value] = {}
+        values: dict[tuple[str, Key], TracedValue] = {}
         for name, wires in self._wiring.items():
             for wire in wires:
                 if (key := (wire.producer, wire.output)) not in values:
-                    values[key] = Value(root)
-                    (root.ports if wire.producer == INPUT else scopes[wire.producer].outputs).append(values[key])
-                (root.returned if name == OUTPUT else scopes[name].inputs).append(values[key])
-        root.events = list(scopes.values())
-        root.inputs, root.outputs = [Value(None) for _ in root.ports], [Value(None) for _ in root.returned]
-        for scope in (*scopes.values(), root):
-            scope.ports = scope.ports or [Value(scope) for _ in scope.inputs]
-            scope.spec, scope.results = (
-                flatten((tuple(torch.empty(0) for _ in scope.inputs), {}))[1],
-                len(scope.outputs),
+                    values[key] = TracedValue(root)
+                    (root.ports if wire.producer == INPUT else calls[wire.producer].outputs).append(values[key])
+                (root.returned if name == OUTPUT else calls[name].inputs).append(values[key])
+        root.events = list(calls.values())
+        root.inputs, root.outputs = [TracedValue(None) for _ in root.ports], [TracedValue(None) for _ in root.returned]
+        for call in (*calls.values(), root):
+            call.ports = call.ports or [TracedValue(call) for _ in call.inputs]
+            call.spec, call.results = (
+                flatten((tuple(torch.empty(0) for _ in call.inputs), {}))[1],
+                len(call.outputs),
             )
         return Trace(index, root, sketch=True)

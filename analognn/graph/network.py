@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from analognn._torch_private import MODULE_INTERNALS, children_by_name, outside_compiler, share_state
 from analognn.graph import apply_edits
-from analognn.graph.edit.edit_list import Editing
+from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.handle import Handle
 from analognn.graph.edit.sites import Selector, Site
 from analognn.graph.edit.state_keys import PREFIX, Children, initial_state, shared_keys
 from analognn.graph.engines.planner import Planner
 from analognn.graph.errors import GraphError
-from analognn.graph.recording.example_call import Example
+from analognn.graph.recording.example_call import ExampleCall
 from analognn.graph.source_methods import on_hardware
 from analognn.graph.views import networkx_graphs
 from analognn.graph.views.schedule import Schedule
@@ -43,16 +43,18 @@ class Network(nn.Module):
     _children: Children
     _engine: str
 
-    def __init__(self, source: nn.Module, editing: Editing, example: Example | None, engine: str = "static") -> None:
+    def __init__(
+        self, source: nn.Module, edit_list: EditList, example: ExampleCall | None, engine: str = "static"
+    ) -> None:
         if PREFIX in children_by_name(source) or any(key.startswith(f"{PREFIX}.") for key in source.state_dict()):
             raise GraphError(f'The model has a part named "{PREFIX}", where edits keep their state. Rename that part.')
         super().__init__()
-        children = Children(source, editing)
+        children = Children(source, edit_list)
         share_state(self, source, children)
         # With the source's signature, which trainers read to choose the arguments.
         forward = functools.partial(type(self).forward, self)
         forward.__signature__ = _signature(source)  # type: ignore[attr-defined]
-        planner = Planner(source, editing, example)
+        planner = Planner(source, edit_list, example)
         vars(self).update(source=source, _planner=planner, _children=children, _engine=engine, forward=forward)
 
     # `labels` is named because Hugging Face's Trainer looks for it on the class, and otherwise evaluates no loss.
@@ -148,7 +150,7 @@ class Network(nn.Module):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        templates = [template for edit in self._planner.editing.edits for template in edit.templates]
+        templates = [template for edit in self._planner.edit_list.edits for template in edit.templates]
         for module in (self.source, self._children.tree, *templates):
             module._apply(fn)
         return self
@@ -177,7 +179,7 @@ class Network(nn.Module):
         analog = {key: state.pop(key) for key in list(state) if key.startswith(own)} if children_by_name(tree) else {}
         self.source._load_from_state_dict(state, prefix, *rest)
         names = {id(value): prefix + key for key, value in self.source.state_dict(keep_vars=True).items()}
-        state.update(analog or {own + key: value for key, value in initial_state(self._planner.editing).items()})
+        state.update(analog or {own + key: value for key, value in initial_state(self._planner.edit_list).items()})
         for key, value in shared_keys(tree, self.source).items():
             state[own + key] = state.get(names.get(id(value), ""), value)
 
@@ -206,7 +208,7 @@ class Network(nn.Module):
         # Recordings hold functions that cannot be pickled, and are only a cache.
         rebuilt = {"_planner", "_children", "_modules", "forward", "_compiled_call_impl"}
         state = {name: value for name, value in vars(self).items() if name not in rebuilt}
-        return state | {"format": _PICKLE_FORMAT, "editing": self._planner.editing, "example": self._planner.example}
+        return state | {"format": _PICKLE_FORMAT, "editing": self._planner.edit_list, "example": self._planner.example}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)

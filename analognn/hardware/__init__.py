@@ -1,6 +1,6 @@
 """Chips that `convert` puts a network on, and the functions that operate them."""
 
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.control import calibrate, configure, drift, evaluate_chips, program
 from analognn.hardware.crossbar import Crossbar
 from analognn.hardware.crossbar.devices import PCM, Device, MeasuredDevice, ReRAM

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from analognn._torch_private import direct_apply, is_plain_eager
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.crossbar.input_range import gradient_under, range_gradient
 from analognn.hardware.statistics import sparse_clipping_pressure
 from analognn.hardware.tiles import parts

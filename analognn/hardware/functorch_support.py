@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from torch import Tensor
 
 from analognn._torch_private import is_batched, outside_transforms, transform_depth, unwrapped
-from analognn.graph.errors import GraphError
+from analognn.graph import GraphError
 
 F = TypeVar("F", bound=Callable[..., Any])
 ONE_CHIP = "one chip cannot hold several sets of weights. Loop over them instead."

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels import derive, stream_id
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from analognn.kernels.ir.expr import Node, where
+from analognn.kernels.ir.expr import Expr, where
 from analognn.kernels.reductions import Sums, products_at_outliers, row_peaks
 
 TINY = 1e-12  # the least scale: an all-zero signal has one too, and the product of two is still a normal float32
@@ -47,7 +47,7 @@ def spread(x: Tensor) -> float | Tensor:
     return math.sqrt(variance) if 0 < variance < math.inf else 0.0
 
 
-def _moments(x: Node, origin: Node) -> tuple[Node, Node]:
+def _moments(x: Expr, origin: Expr) -> tuple[Expr, Expr]:
     return x - origin, (x - origin) * (x - origin)
 
 
@@ -64,7 +64,7 @@ def clipping_pressure(x: Tensor, grad: Tensor, limit: Tensor) -> tuple[float, fl
     return torch.where(clipped, outward, 0).sum().nan_to_num(0.0, 0.0, 0.0), clipped.sum()
 
 
-def _pressure(x: Node, grad: Node, limit: Node) -> tuple[Node, Node]:
+def _pressure(x: Expr, grad: Expr, limit: Expr) -> tuple[Expr, Expr]:
     clipped = x.abs() >= limit.abs()
     outward = where(x < 0, -grad, grad)
     return where(clipped & ~(outward > 0), outward, 0), where(clipped, x.const(1), 0)

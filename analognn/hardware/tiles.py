@@ -9,7 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.crossbar.devices import Device
 from analognn.kernels import normal, uniform
 

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
 from analognn._torch_private import children_by_name, direct_apply, lookalike_check, saved_tensor_hook
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.dense import is_dense
 from analognn.kernels import straight_through
 from analognn.kernels.backends.kernel import is_plain

@@ -14,13 +14,13 @@ from analognn._torch_private import has_global_hooks, has_hooks
 from analognn.kernels.context import backend_for
 from analognn.kernels.elementwise import operand_parameters
 from analognn.kernels.ir.autodiff import gradients
-from analognn.kernels.ir.expr import Node, leaf, ordered, rewrite, value_edges
+from analognn.kernels.ir.expr import Expr, leaf, ordered, rewrite, value_edges
 from analognn.kernels.ir.loop import OPERATORS
 from analognn.kernels.runtime.chain_plan import Planned, plan_of
-from analognn.kernels.runtime.fused_group import Stage
+from analognn.kernels.runtime.fused_group import FusedGroup
 from analognn.kernels.runtime.members import Item, Member, Through, members_of
-from analognn.kernels.runtime.specialisation import Signature, Variant, signature_of
-from analognn.kernels.runtime.unfused import Detour, Other, Single, Step
+from analognn.kernels.runtime.unfused import ChainStep, Detour, Other, Single
+from analognn.kernels.runtime.variant import Signature, Variant, signature_of
 from analognn.kernels.trace.tracer import TensorOperand
 
 _CPU = torch.device("cpu")
@@ -31,18 +31,18 @@ _NAMES = {"clamp_min": "max", "maximum": "max", "clamp_max": "min", "minimum": "
 _REPEAT_CHARACTERS = 24  # a shared part that is longer gets a name
 
 
-def describe(steps: Sequence[Step], obstacles: dict[Member, str] | None = None) -> str:
+def describe(steps: Sequence[ChainStep], obstacles: dict[Member, str] | None = None) -> str:
     return " -> ".join(_step(step, obstacles or {}) for step in steps) or "nothing"
 
 
-def _step(step: Step, obstacles: dict[Member, str]) -> str:
+def _step(step: ChainStep, obstacles: dict[Member, str]) -> str:
     if isinstance(step, Detour):
         return f"StraightThrough({describe(step.steps, obstacles)})"
     if isinstance(step, Single):
         return f"{_listed([step.member])} (unfused: its formula {' '.join(obstacles[step.member].split())})"
     if isinstance(step, Other):
         return f"{_listed([step.member])} (unfused: {_why_called(step.member.module)})"
-    assert isinstance(step, Stage)
+    assert isinstance(step, FusedGroup)
     variant = _current(step)
     if variant.obstacles:
         return describe(step.pieces(variant), variant.obstacles)
@@ -65,10 +65,12 @@ def _listed(items: Sequence[Item]) -> str:
     )
 
 
-def _current(stage: Stage) -> Variant:
-    if stage.variants:
-        return stage.variant(stage.variants[0].dtype, stage.device or _CPU, stage.variants[0].signature)
-    return stage.traced(torch.float32, stage.device or _CPU, _assumed(stage.members))
+def _current(fused_group: FusedGroup) -> Variant:
+    if fused_group.variants:
+        return fused_group.variant(
+            fused_group.variants[0].dtype, fused_group.device or _CPU, fused_group.variants[0].signature
+        )
+    return fused_group.traced(torch.float32, fused_group.device or _CPU, _assumed(fused_group.members))
 
 
 def _assumed(members: Iterable[Member]) -> Signature:
@@ -99,7 +101,7 @@ def formula_text(effect: nn.Module, operands: dict[str, Any] | None = None) -> t
     if operands is not None:
         given = signature_of(operands)
         signature = tuple(tuple(pair for pair in given if m.names is None or pair[0] in m.names) for m in members)
-    variant = Stage(items).traced(torch.float32, _CPU, signature)
+    variant = FusedGroup(items).traced(torch.float32, _CPU, signature)
     if variant.obstacles:
         return None
     output, x = variant.output, leaf("tensor", torch.float32, 0)
@@ -113,11 +115,11 @@ def _label(key: object) -> str:
     return key if isinstance(key, str) and key.isidentifier() else f"setting[{key}]"
 
 
-def _equals(node: Node, value: float) -> bool:
+def _equals(node: Expr, value: float) -> bool:
     return node.op == "const" and node.value == value
 
 
-def _simplified(node: Node, numbers: Sequence[float]) -> Node | None:
+def _simplified(node: Expr, numbers: Sequence[float]) -> Expr | None:
     """Algebra for the reader. The kernels do none of it, since it would change their rounding."""
     if node.op == "number":
         return node.const(numbers[node.value])
@@ -145,7 +147,7 @@ def _simplified(node: Node, numbers: Sequence[float]) -> Node | None:
     return b if _equals(a, neutral) and node.op in ("add", "mul") else None
 
 
-def _as_limit(where: Node) -> Node | None:
+def _as_limit(where: Expr) -> Expr | None:
     """Clipping is written with `where`, so that the bound itself passes the gradient."""
     condition, bound, x = where.args
     if condition.op != "lt":
@@ -158,10 +160,10 @@ def _as_limit(where: Node) -> Node | None:
     return None
 
 
-def _written(root: Node, tensors: list[str], draws: int) -> str:
+def _written(root: Expr, tensors: list[str], draws: int) -> str:
     nodes = ordered([root], value_edges)
     uses = collections.Counter(arg for node in nodes for arg in node.args)
-    texts: dict[Node, tuple[str, int]] = {}
+    texts: dict[Expr, tuple[str, int]] = {}
     definitions: list[str] = []
     for node in nodes:
         if node.op == "tensor":
@@ -176,7 +178,7 @@ def _written(root: Node, tensors: list[str], draws: int) -> str:
     return texts[root][0] + (", with " + "; ".join(definitions) if definitions else "")
 
 
-def _operation(node: Node, args: list[tuple[str, int]]) -> tuple[str, int]:
+def _operation(node: Expr, args: list[tuple[str, int]]) -> tuple[str, int]:
     def bound(i: int, binding: int) -> str:
         return args[i][0] if args[i][1] >= binding else f"({args[i][0]})"
 

@@ -11,10 +11,10 @@ from analognn.kernels.context import local
 from analognn.kernels.guards import Guard
 from analognn.kernels.rng.keys import derive, take_key
 from analognn.kernels.runtime.chain_plan import plan_of
-from analognn.kernels.runtime.fused_call import Bound
-from analognn.kernels.runtime.fused_group import Stage
-from analognn.kernels.runtime.specialisation import signature_of
+from analognn.kernels.runtime.fused_call import FusedCall
+from analognn.kernels.runtime.fused_group import FusedGroup
 from analognn.kernels.runtime.unfused import named
+from analognn.kernels.runtime.variant import signature_of
 
 
 class Unpinnable(Exception):
@@ -30,23 +30,23 @@ class Pinned:
 
     def __init__(self, chain: nn.Module, x: Tensor, **operands: Tensor) -> None:
         plan = plan_of(Chain(chain))  # from outside, so that the chain's own hooks count
-        stage = plan.steps[0] if len(plan.steps) == 1 else None
-        if not isinstance(stage, Stage) or stage.members[0].needs_input:
+        fused_group = plan.steps[0] if len(plan.steps) == 1 else None
+        if not isinstance(fused_group, FusedGroup) or fused_group.members[0].needs_input:
             raise Unpinnable
-        given = [named(member, operands) for member in stage.members]
-        variant = stage.traced(x.dtype, x.device, tuple(map(signature_of, given)))
+        given = [named(member, operands) for member in fused_group.members]
+        variant = fused_group.traced(x.dtype, x.device, tuple(map(signature_of, given)))
         if variant.obstacles or [source for _, source in variant.tensors] != list(operands):
             raise Unpinnable
         tensors = [x, *operands.values()]
         if any(tensor.dtype is not x.dtype for tensor in tensors) or isinstance(bound := variant.bind(tensors), str):
             raise Unpinnable
-        program = bound.program
+        fused_op = bound.fused_op
         wanted = {slot for slot, tensor in enumerate(tensors) if tensor.requires_grad}
-        if program.saved or program.redraws or wanted != {*program.passed, *program.targets}:
+        if fused_op.saved or fused_op.redraws or wanted != {*fused_op.passed, *fused_op.targets}:
             raise Unpinnable
         self.guards: list[Guard] = plan.guards + variant.guards
-        self.is_straight = 0 in program.passed  # whether the gradient of x is the result's
-        self._bound: Bound = bound
+        self.is_straight = 0 in fused_op.passed  # whether the gradient of x is the result's
+        self._bound: FusedCall = bound
         self._draws = [range(trace.draws) for trace in variant.traces if trace.draws]
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from analognn._torch_private import is_plain_eager, lookalike_check
 from analognn.kernels.backends.kernel import Kernel, is_plain, report_failure
 from analognn.kernels.context import backend_for
-from analognn.kernels.ir.expr import Node, leaf
+from analognn.kernels.ir.expr import Expr, leaf
 from analognn.kernels.ir.loop import MAX_ELEMENTS, Loop
 
 _CPU = torch.device("cpu")
@@ -25,7 +25,7 @@ _MAX_SIZES = 256
 _PARALLEL = 1 << 16  # elements from which other threads are worth waking
 _pack_peaks = struct.Struct("5qd4q").pack
 
-Terms = Callable[..., tuple[Node, Node]]
+Terms = Callable[..., tuple[Expr, Expr]]
 
 
 def _readable(*tensors: Tensor) -> bool:

@@ -13,8 +13,8 @@ import zenoh
 from torch import Tensor
 
 from analognn.analysis import History, StepNotKept
-from analognn.graph.edit.sites import Site, listed
-from analognn.graph.errors import GraphError
+from analognn.graph import GraphError, Site
+from analognn.graph.introspect import listed
 from analognn.remote import session, wire
 from analognn.remote.client import Client, is_matched
 from analognn.remote.errors import RemoteError

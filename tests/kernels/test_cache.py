@@ -13,7 +13,7 @@ import torch
 from analognn.kernels import Chain, use_backend
 from analognn.kernels.backends import disk_cache, kernel
 from analognn.kernels.backends.cpu import launch, native
-from analognn.kernels.runtime.fused_op import Program
+from analognn.kernels.runtime.fused_op import FusedOp
 from tests.kernels.samples import Formula, Gauss, with_gradients
 
 SCRIPT = """
@@ -98,7 +98,7 @@ def test_a_kernel_that_fails_warns_once_and_gives_the_result_of_torch(when, monk
     monkeypatch.setattr(launch, "build", fail if when == "build" else lambda loop: fail)
     monkeypatch.setattr(kernel, "_warned", set())
     monkeypatch.setattr("analognn.kernels.runtime.fused_op.kernel_for", kernel.Kernel)
-    monkeypatch.setattr("analognn.kernels.runtime.specialisation.program_for", functools.cache(Program))
+    monkeypatch.setattr("analognn.kernels.runtime.variant.fused_op_for", functools.cache(FusedOp))
     chain, x = Chain(Gauss(), Formula(lambda x: x.clamp(-1, 1) * x)), torch.randn(50)
     with pytest.warns(RuntimeWarning, match="no compiler") as warnings:
         results = [with_gradients(lambda x: chain.run(x, [1, 2]), x) for _ in range(3)]

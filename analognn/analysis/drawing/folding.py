@@ -25,7 +25,7 @@ class View:
     edges: list[tuple[int, int, dict[str, Any]]] = field(default_factory=list)
     _positions: dict[tuple[str, str], int] = field(default_factory=dict)
 
-    def place(self, node: Node) -> int:
+    def frame(self, node: Node) -> int:
         key = node["kind"], node["name"]
         if key not in self._positions:
             self._positions[key] = len(self.nodes)
@@ -42,13 +42,13 @@ def views(graph: dict[str, Any], fold: bool = True) -> list[View]:
         around = ["", *(path for path in _lineage(node["path"]) if path in blocks)]
         shown_as[node["name"]] = dict(zip(around, [*map(blocks.__getitem__, around[1:]), node], strict=True))
         for path, shown in shown_as[node["name"]].items():
-            found.setdefault(path, View(path)).place(shown)
+            found.setdefault(path, View(path)).frame(shown)
     drawn = set()
     for edge in graph["edges"]:
         names = edge["source"], edge["target"]
         for path in shown_as[names[0]] | shown_as[names[1]]:
             ends = [shown_as[name].get(path) or {"kind": "outside", "name": name, "label": ""} for name in names]
-            source, target = map(found[path].place, ends)
+            source, target = map(found[path].frame, ends)
             # One tensor that enters a block at two places is one edge outside it.
             key = path, source, target, names[0], edge["output"], ends[1]["kind"] != "block" and edge["input"]
             if source != target and key not in drawn:

@@ -8,8 +8,8 @@ from pathlib import Path
 from analognn.analysis.drawing import dot
 from analognn.analysis.drawing.folding import View, views
 from analognn.analysis.to_json import graph_data
-from analognn.graph.errors import GraphError, quoted
-from analognn.graph.network import Network, planner_of
+from analognn.graph import GraphError, Network
+from analognn.graph.introspect import planner_of, quoted
 
 
 class Picture:

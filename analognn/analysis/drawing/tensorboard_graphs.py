@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from analognn.analysis.drawing.dot import printable
 from analognn.analysis.to_json import graph_data
-from analognn.graph.network import Network, planner_of
+from analognn.graph import Network
+from analognn.graph.introspect import planner_of
 
 if TYPE_CHECKING:
     from tensorboard.compat.proto.graph_pb2 import GraphDef

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import inspect
 
-from analognn.graph.lower.backward import Back
-from analognn.graph.recording.trace import Operation, is_builtin
-from analognn.graph.views.networkx_graphs import describe
+from analognn.graph.introspect import BackwardNode, Operation, describe, is_builtin
 from analognn.kernels import formula_text
 
 _PRODUCT = "grad a = g @ bᵀ; grad b = aᵀ @ g"
@@ -40,7 +38,7 @@ _FIXED = {
 }
 
 
-def rule_and_formula(back: Back) -> tuple[str, str | None]:
+def rule_and_formula(back: BackwardNode) -> tuple[str, str | None]:
     """The formula is None where autograd or the user's code is all that there is to say."""
     step, effects = back.step, back.step.effects if back.link is None else back.link.effects
     if back.kind in _FIXED:
@@ -55,9 +53,9 @@ def rule_and_formula(back: Back) -> tuple[str, str | None]:
         return f"derivative of {describe(effects.modules[0])}", texts and _times_gradient(texts[1])
     assert step.node is not None
     node = step.node
-    if node.ruled is not None:
-        about = (inspect.getdoc(node.ruled.rule) if node.ruled.rule.__doc__ else None) or ""
-        return f"custom rule {describe(node.ruled.rule)}", about.partition("\n")[0] or None
+    if node.runner is not None:
+        about = (inspect.getdoc(node.runner.rule) if node.runner.rule.__doc__ else None) or ""
+        return f"custom rule {describe(node.runner.rule)}", about.partition("\n")[0] or None
     if isinstance(node.event, Operation):
         name, formula = node.event.label, _KNOWN.get(node.event.label)
     else:

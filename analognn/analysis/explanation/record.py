@@ -11,8 +11,7 @@ from torch import Tensor
 
 from analognn.analysis.probing import Readings
 from analognn.analysis.to_json import graph_data, to_plain
-from analognn.graph.edit.sites import Site
-from analognn.graph.errors import GraphError
+from analognn.graph import GraphError, Site
 
 if TYPE_CHECKING:
     import networkx as nx

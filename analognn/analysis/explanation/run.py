@@ -11,16 +11,21 @@ from torch import Tensor
 
 from analognn.analysis.explanation.formulas import rule_and_formula
 from analognn.analysis.explanation.record import BackwardStep, Contribution, Effect, Explanation, Stop, Sum, Value
-from analognn.analysis.grouping import Layers, Tallies
+from analognn.analysis.grouping import EffectTallies, Layers
 from analognn.analysis.isolation import untouched
-from analognn.analysis.probing import Keeper, LossFunction, Pass, checked_loss
-from analognn.graph.engines.plan import Plan
-from analognn.graph.engines.stepwise import Gradient
-from analognn.graph.lower.backward import Back
-from analognn.graph.lower.program import Step
-from analognn.graph.model.pytree import is_signal
-from analognn.graph.network import Network, planner_of
-from analognn.graph.views import networkx_graphs
+from analognn.analysis.probing import Keeper, LossFunction, ProbedPass, checked_loss
+from analognn.graph import Network
+from analognn.graph.introspect import (
+    BackwardNode,
+    Gradient,
+    Plan,
+    Step,
+    backward_graph,
+    describe,
+    forward_graph,
+    is_signal,
+    planner_of,
+)
 from analognn.kernels import formula_text, observe
 
 
@@ -31,7 +36,7 @@ def explain(net: Network, loss_fn: LossFunction | None, args: Any, kwargs: dict[
     """
     loss_fn = checked_loss(loss_fn)
     with untouched(net), torch.enable_grad():
-        step = Pass(net)
+        step = ProbedPass(net)
         notes = _Notes(step.keep)
         with observe(notes.running):
             step.forward(args, kwargs, input_gradients=loss_fn is not None, observer=notes)
@@ -46,8 +51,8 @@ def explain(net: Network, loss_fn: LossFunction | None, args: Any, kwargs: dict[
         tuple(notes.sums(backward)),
         (*notes.stops(), *(stop for _, stop in effects if stop is not None)),
         tuple(effect for effect, _ in effects),
-        plan.view(networkx_graphs.forward_graph),
-        plan.view(networkx_graphs.backward_graph),
+        plan.view(forward_graph),
+        plan.view(backward_graph),
         step.readings,
     )
 
@@ -57,15 +62,15 @@ class _Notes:
 
     def __init__(self, keep: Keeper) -> None:
         self._keep = keep
-        self.running = Tallies()  # the effects of the node that is running
+        self.running = EffectTallies()  # the effects of the node that is running
         self._begin()
 
     def _begin(self) -> None:
         self._results: dict[Step, list[Tensor]] = {}
         self._names: dict[int, str] = {}  # of the value in each slot
         self._ended: set[int] = set()  # slots that a gradient cannot get past
-        self._passed: dict[Back, tuple[list[Gradient], list[Gradient]]] = {}
-        self._effects: list[tuple[str, Tallies]] = []
+        self._passed: dict[BackwardNode, tuple[list[Gradient], list[Gradient]]] = {}
+        self._effects: list[tuple[str, EffectTallies]] = []
 
     def forward(self, step: Step, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         if step.kind == "input":  # again, if the plan turned out not to hold
@@ -81,7 +86,7 @@ class _Notes:
             if step.kind == "stop" or (tracked and not y.requires_grad):
                 self._ended.add(slot)
 
-    def backward(self, back: Back, incoming: Sequence[Gradient], outgoing: Sequence[Gradient]) -> None:
+    def backward(self, back: BackwardNode, incoming: Sequence[Gradient], outgoing: Sequence[Gradient]) -> None:
         self._close(back.name)
         if back.kind != "sum" and back.step.kind != "probe":
             self._passed[back] = self._kept(incoming), self._kept(outgoing)
@@ -91,7 +96,7 @@ class _Notes:
 
     def _close(self, node: str) -> None:
         if self.running:
-            self._effects.append((node, Tallies(self.running)))
+            self._effects.append((node, EffectTallies(self.running)))
             self.running.clear()
 
     def values(self) -> Iterator[Value]:
@@ -133,11 +138,11 @@ class _Notes:
     def described(self, layers: Layers) -> Iterator[tuple[Effect, Stop | None]]:
         for node, tallies in self._effects:
             for module, tally in tallies.items():
-                part = layers.part(module)
+                info = layers.info(module)
                 formula, derivative = formula_text(module, tally.operands) or (None, None)
-                derivative = None if not part.forward else "1" if part.straight_through else derivative
-                effect = Effect(node, part.name, networkx_graphs.describe(module), formula, derivative, tally.share)
-                if tally.share and part.forward and derivative != "1":
-                    yield effect, Stop(node, part.name, "clipped", tally.share)
+                derivative = None if not info.forward else "1" if info.straight_through else derivative
+                effect = Effect(node, info.name, describe(module), formula, derivative, tally.share)
+                if tally.share and info.forward and derivative != "1":
+                    yield effect, Stop(node, info.name, "clipped", tally.share)
                 else:
                     yield effect, None

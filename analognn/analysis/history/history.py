@@ -13,9 +13,8 @@ from analognn._torch_private import in_backward, transform_depth
 from analognn.analysis.history.replay import KeptStep
 from analognn.analysis.history.snapshot import bytes_of, tensors_of
 from analognn.analysis.isolation import modules_of
-from analognn.graph.edit.sites import Site
-from analognn.graph.errors import GraphError, warn
-from analognn.graph.network import Network, planner_of
+from analognn.graph import GraphError, Network, Site
+from analognn.graph.introspect import planner_of, warn
 
 Listener = Callable[[int, dict[str, Tensor]], object]
 
@@ -41,14 +40,14 @@ class History:
             raise ValueError(f"One step takes over {size:,} bytes, but max_bytes is {max_bytes:,}. Raise max_bytes.")
         if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
             raise GraphError("A history cannot copy TorchScript modules. Use the modules that they were made from.")
-        if self._planner.witness is not None:
+        if self._planner.call_wrapper is not None:
             raise GraphError("This network has a history already. Use that one, or close() it first.")
         self._capacity, self._max_bytes, self._training_only = steps, max_bytes, training_only
         self._kept: dict[int, KeptStep] = {}
         self._count, self._warned = 0, False
         self._lock = threading.Lock()
         self._listeners: list[Listener] = []
-        self._planner.witness = self._witness
+        self._planner.call_wrapper = self._keep_call
 
     @property
     def steps(self) -> list[int]:
@@ -100,8 +99,8 @@ class History:
 
     def close(self) -> None:
         """Keep no more steps. Those that are kept can still be asked about."""
-        if self._planner.witness == self._witness:
-            self._planner.witness = None
+        if self._planner.call_wrapper == self._keep_call:
+            self._planner.call_wrapper = None
 
     def __enter__(self) -> Self:
         return self
@@ -122,7 +121,7 @@ class History:
         state = "has not run yet" if wanted >= self._count else "is no longer kept"
         raise StepNotKept(f"Step {wanted} {state}. The kept steps are: {kept or 'none'}.")
 
-    def _witness(self, call: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _keep_call(self, call: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # Checkpointing repeats a step in the backward pass, and tensors cannot be taken out of torch.func.
         if in_backward() or transform_depth() or (self._training_only and not self._net.training):
             return call()

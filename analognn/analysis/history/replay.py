@@ -13,16 +13,29 @@ from torch import Tensor
 
 from analognn.analysis.history.io_names import inputs_by_name, outputs_by_name, pick
 from analognn.analysis.history.snapshot import Snapshot, bytes_of
-from analognn.analysis.probing import Pass, matcher
-from analognn.graph.edit.sites import Point, Site
-from analognn.graph.errors import GraphError, warn
-from analognn.graph.model.pytree import copy_tree, flatten, is_signal, unflatten
-from analognn.graph.model.rng_state import GeneratorStates, generators_restored, private_generator, python_random_state
-from analognn.graph.model.torch_modes import Ambient, outside_checkpoint, outside_inference_mode
-from analognn.graph.network import Network, planner_of
-from analognn.graph.runtime.measurements import Measure, measuring_through
-from analognn.graph.runtime.run_state import fixed_key, key_in_force
-from analognn.graph.runtime.splices import Tap
+from analognn.analysis.probing import ProbedPass, matcher
+from analognn.graph import GraphError, Network, Site
+from analognn.graph.introspect import (
+    Edge,
+    GeneratorStates,
+    Measure,
+    Tap,
+    TorchModes,
+    copy_tree,
+    fixed_key,
+    flatten,
+    generators_restored,
+    is_signal,
+    key_in_force,
+    measuring_through,
+    outside_checkpoint,
+    outside_inference_mode,
+    planner_of,
+    private_generator,
+    python_random_state,
+    unflatten,
+    warn,
+)
 from analognn.hardware import after_step
 
 LOSS = "loss"
@@ -52,7 +65,7 @@ class KeptStep:
         self.bytes = self._snapshot.bytes + sum(bytes_of(x) for x in copies.values() if isinstance(x, Tensor))
         self.inputs = inputs_by_name(net.source, *self._arguments)
         self.outputs: dict[str, Tensor] = {}
-        self._ambient, self._key, self._thread = Ambient.now(), fixed_key(), threading.current_thread()
+        self._modes, self._key, self._thread = TorchModes.now(), fixed_key(), threading.current_thread()
         self._generators = GeneratorStates()
         self._loss = _Loss()
         self._measurements: list[list[Tensor]] = []
@@ -82,7 +95,7 @@ class KeptStep:
 
     def sites(self) -> list[str]:
         with self._again() as net:
-            self._forward(step := Pass(net, lambda point: False), False)
+            self._forward(step := ProbedPass(net, lambda edge: False), False)
         return list(step.readings.names)
 
     def value(self, site: Site | str) -> Any:
@@ -128,18 +141,18 @@ class KeptStep:
             raise ValueError(f'weights must broadcast to the shape of "{name}", {tuple(y.shape)}.') from None
 
     @staticmethod
-    def _watching(net: Network, site: Site | str) -> Pass:
-        return Pass(net, matcher(site, planner_of(net).index))
+    def _watching(net: Network, site: Site | str) -> ProbedPass:
+        return ProbedPass(net, matcher(site, planner_of(net).index))
 
     @staticmethod
-    def _thaw(net: Network, step: Pass) -> bool:
+    def _thaw(net: Network, step: ProbedPass) -> bool:
         """Let the frozen parameters that are asked about have a gradient. True if any parameter is asked about."""
-        held = [h for h in planner_of(net).index.held if h.kind == "parameter" and step.wanted(Point.of(h.name))]
+        held = [h for h in planner_of(net).index.held if h.kind == "parameter" and step.wanted(Edge.of(h.name))]
         for one in held:
             one.get().requires_grad_(is_signal(one.get().dtype))
         return bool(held)
 
-    def _forward(self, step: Pass, input_gradients: bool) -> dict[str, Tensor]:
+    def _forward(self, step: ProbedPass, input_gradients: bool) -> dict[str, Tensor]:
         outputs = outputs_by_name(step.forward(*self._arguments, input_gradients=input_gradients))
         for name, kept in self.outputs.items():
             y = outputs.get(name)
@@ -166,7 +179,7 @@ class KeptStep:
                 outside_inference_mode,
                 outside_checkpoint,
                 after_step.suspended,
-                self._ambient.entered,
+                self._modes.entered,
                 partial(key_in_force, self._key),
                 partial(measuring_through, lambda measure: [x.clone() for x in next(measurements)]),
             ):

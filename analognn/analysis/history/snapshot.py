@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from analognn._torch_private import attribute_stores
 from analognn.analysis.isolation import modules_of
-from analognn.graph.edit.edit_list import Editing
-from analognn.graph.model.pytree import CopyingTensors
-from analognn.graph.model.rng_state import GENERATORS
-from analognn.graph.network import Network, planner_of
+from analognn.graph import Network
+from analognn.graph.introspect import GENERATORS, CopyingTensors, EditList, planner_of
 
 
 def bytes_of(x: Tensor) -> int:
@@ -29,7 +27,7 @@ def tensors_of(modules: list[nn.Module]) -> dict[int, Tensor]:
 class Snapshot:
     def __init__(self, net: Network) -> None:
         self._planner, self._engine = planner_of(net), net.engine
-        self._edits = list(self._planner.editing.edits)
+        self._edits = list(self._planner.edit_list.edits)
         modules = modules_of(net)
         self._states = {module: _state(module) for module in modules}
         self._tensors = [(x, x.detach().clone(), x.requires_grad) for x in tensors_of(modules).values()]
@@ -41,16 +39,16 @@ class Snapshot:
         for original, values, trained in self._tensors:
             made = nn.Parameter(values.clone(), False) if isinstance(original, nn.Parameter) else values.clone()
             memo[id(original)] = made.requires_grad_(trained)
-        editing = Editing()
+        edit_list = EditList()
         with self._planner.lock, CopyingTensors():  # the lock, as a live call swaps weights and may add to the edits
             for module, state in self._states.items():
                 memo[id(module)].__setstate__({name: _copied(value, memo) for name, value in state.items()})
-            editing.edits = copy.deepcopy(self._edits, memo)
+            edit_list.edits = copy.deepcopy(self._edits, memo)
             learned, warned = dict(self._planner.learned), self._planner.warned
-        net = Network(memo[id(self._planner.source)], editing, None, self._engine)
+        net = Network(memo[id(self._planner.source)], edit_list, None, self._engine)
         planner = planner_of(net)
         planner.learned, planner.warned = learned, warned
-        for _, _, added in editing.added():  # their training flags are those of the snapshot, not of today
+        for _, _, added in edit_list.added():  # their training flags are those of the snapshot, not of today
             added.following = planner.index.modules.get(added.path, net.source).training
         return net
 

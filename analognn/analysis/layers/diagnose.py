@@ -11,15 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from analognn.analysis.grouping import Layers, Tallies
+from analognn.analysis.grouping import EffectTallies, Layers
 from analognn.analysis.isolation import untouched
-from analognn.analysis.probing import LossFunction, Pass, Readings, checked_loss
+from analognn.analysis.probing import LossFunction, ProbedPass, Readings, checked_loss
 from analognn.analysis.to_json import to_plain
-from analognn.graph.edit.edit_list import Editing
-from analognn.graph.edit.sites import Point
-from analognn.graph.errors import display
-from analognn.graph.model.rng_state import generators_restored
-from analognn.graph.network import Network, planner_of
+from analognn.graph import Network
+from analognn.graph.introspect import Edge, EditList, display, generators_restored, planner_of
 from analognn.kernels import derive, next_key, observe, stream_id
 
 
@@ -75,11 +72,11 @@ def diagnose(net: Network, loss_fn: LossFunction | None, args: Any, kwargs: dict
 
     Both get the same dropout. With `loss_fn=None` there are no gradient cosines.
     """
-    loss_fn, tallies = checked_loss(loss_fn), Tallies()
+    loss_fn, tallies = checked_loss(loss_fn), EffectTallies()
     with untouched(net), torch.set_grad_enabled(loss_fn is not None):
         with generators_restored():
             seed = next_key()
-        bare = Network(net.source, Editing(), planner_of(net).example)
+        bare = Network(net.source, EditList(), planner_of(net).example)
         with observe(tallies):
             analog = _Aligned(net, seed).run(loss_fn, args, kwargs)
         layers = Layers(planner_of(net).plan_for(*analog.arguments))
@@ -89,10 +86,10 @@ def diagnose(net: Network, loss_fn: LossFunction | None, args: Any, kwargs: dict
     sites = {
         name: _snr(analog.readings, digital.readings, [name])
         for name, reading in analog.readings.items()
-        if reading.point.kind == "param"
-        or (reading.point.kind != "between" and reading.point.place.path in layers.parameters)
+        if reading.edge.kind == "param"
+        or (reading.edge.kind != "between" and reading.edge.frame.path in layers.parameters)
     }
-    clipped = {layers.part(effect).name: tally.share for effect, tally in tallies.items() if tally.share is not None}
+    clipped = {layers.info(effect).name: tally.share for effect, tally in tallies.items() if tally.share is not None}
     return Diagnosis(
         tuple(_rows(layers, tallies, analog, digital, local)),
         {name: snr for name, snr in sites.items() if snr is not None},
@@ -101,15 +98,15 @@ def diagnose(net: Network, loss_fn: LossFunction | None, args: Any, kwargs: dict
     )
 
 
-def _is_output(point: Point, layers: Layers) -> bool:
-    return point.kind == "after" and point.place.path in layers.parameters
+def _is_output(edge: Edge, layers: Layers) -> bool:
+    return edge.kind == "after" and edge.frame.path in layers.parameters
 
 
-def _outputs(step: Pass, layers: Layers) -> dict[str, Tensor]:
-    return {name: reading.value for name, reading in step.readings.items() if _is_output(reading.point, layers)}
+def _outputs(step: ProbedPass, layers: Layers) -> dict[str, Tensor]:
+    return {name: reading.value for name, reading in step.readings.items() if _is_output(reading.edge, layers)}
 
 
-class _Aligned(Pass):
+class _Aligned(ProbedPass):
     """Reseeds torch round every module, so that dropout is the same whatever else has drawn numbers."""
 
     def __init__(self, net: Network, seed: int, given: dict[str, Tensor] | None = None) -> None:
@@ -123,24 +120,26 @@ class _Aligned(Pass):
                 self.descend(loss_fn)
         return self
 
-    def probe(self, point: Point, x: Tensor) -> Tensor:
-        if point.kind in ("before", "after") and not point.place.is_operation:
-            seed = derive(self._seed, stream_id(point.name))
+    def probe(self, edge: Edge, x: Tensor) -> Tensor:
+        if edge.kind in ("before", "after") and not edge.frame.is_operation:
+            seed = derive(self._seed, stream_id(edge.name))
             torch.default_generator.manual_seed(seed)
             if torch.cuda.is_initialized():
                 torch.cuda.manual_seed_all(seed)
-        x, other = super().probe(point, x), self._given.get(point.name)
+        x, other = super().probe(edge, x), self._given.get(edge.name)
         return other.to(x, copy=True) if other is not None and _comparable(other, x) else x
 
 
-def _rows(layers: Layers, tallies: Tallies, analog: Pass, digital: Pass, local: Pass) -> Iterator[LayerQuality]:
+def _rows(
+    layers: Layers, tallies: EffectTallies, analog: ProbedPass, digital: ProbedPass, local: ProbedPass
+) -> Iterator[LayerQuality]:
     outputs, clipping = defaultdict(list), defaultdict(list)
     for name, reading in analog.readings.items():
-        if _is_output(reading.point, layers):
-            outputs[reading.point.place.path].append(name)
+        if _is_output(reading.edge, layers):
+            outputs[reading.edge.frame.path].append(name)
     for effect, tally in tallies.items():
-        if tally.share is not None and (part := layers.part(effect)).forward:
-            clipping[part.layer].append((tally.share, part.name))
+        if tally.share is not None and (info := layers.info(effect)).forward:
+            clipping[info.layer].append((tally.share, info.name))
     for layer, names in outputs.items():
         own = _snr(local.readings, digital.readings, names)
         share, where = max(clipping[layer], default=(None, None))

@@ -16,12 +16,18 @@ from tqdm.auto import tqdm
 from analognn.analysis.grouping import Layers, acts_forward
 from analognn.analysis.isolation import untouched
 from analognn.analysis.to_json import to_plain
-from analognn.graph.edit.conversion import Conversion
-from analognn.graph.edit.edit_list import Editing
-from analognn.graph.edit.kinds import Added, Edit, Replace, parts_of
-from analognn.graph.errors import GraphError, display
-from analognn.graph.model.sandbox import sandboxed
-from analognn.graph.network import Network, planner_of
+from analognn.graph import GraphError, Network
+from analognn.graph.introspect import (
+    Added,
+    Conversion,
+    Edit,
+    EditList,
+    Replace,
+    display,
+    parts_of,
+    planner_of,
+    sandboxed,
+)
 
 
 @dataclass(frozen=True)
@@ -90,11 +96,11 @@ class _Switches:
     def __init__(self, net: Network) -> None:
         planner = planner_of(net)
         layers = Layers(planner.example_plan())
-        self._editing: Editing = copy.deepcopy(planner.editing, parts_of(net.source))
-        self._net = Network(net.source, self._editing, planner.example, net.engine)
+        self._edits: EditList = copy.deepcopy(planner.edit_list, parts_of(net.source))
+        self._net = Network(net.source, self._edits, planner.example, net.engine)
         self._original = planner
         self.groups: dict[str, list[tuple[Edit, str, list[Added]]]] = defaultdict(list)
-        for edit in filter(acts_forward, self._editing.edits):
+        for edit in filter(acts_forward, self._edits.edits):
             for key, group in edit.added.items():
                 self.groups[layers.of(edit, key, group[0].path)].append((edit, key, group))
 
@@ -103,14 +109,14 @@ class _Switches:
             for edit, key, group in groups:
                 _switch(edit, key, group, layer in analog)
         planner = planner_of(self._net)
-        (planner.reset if self._editing.of(Replace) else planner.replan)()
-        witness, self._original.witness = self._original.witness, _refuse
+        (planner.reset if self._edits.of(Replace) else planner.replan)()
+        call_wrapper, self._original.call_wrapper = self._original.call_wrapper, _refuse
         try:
             # Only the source is put back. The copy's chips stay programmed from one score to the next.
             with sandboxed(list(self._net.source.modules())), torch.no_grad():
                 value = metric(self._net.eval())
         finally:
-            self._original.witness = witness
+            self._original.call_wrapper = call_wrapper
         if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
             raise TypeError(f"The metric returned a {type(value).__name__}. It must return one number.")
         return float(value)

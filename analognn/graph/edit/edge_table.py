@@ -1,33 +1,33 @@
-"""Every place in a trace that a site can name."""
+"""Every edge in a trace that a site can name."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from analognn.graph.edit.sites import Point
+from analognn.graph.edit.sites import Edge
 from analognn.graph.model.pytree import is_signal
-from analognn.graph.model.weight_swap import Held
-from analognn.graph.recording.trace import Event, Operation, Place, Scope, Trace, Value
+from analognn.graph.model.weight_swap import HeldTensor
+from analognn.graph.recording.trace import Event, Frame, ModuleCall, Operation, Trace, TracedValue
 
 
-def signals(values: list[Value]) -> list[Value]:
+def signals(values: list[TracedValue]) -> list[TracedValue]:
     return [value for value in dict.fromkeys(values) if is_signal(value.dtype)]
 
 
-class Points:
+class EdgeTable:
     def __init__(self, trace: Trace) -> None:
-        self.entering: dict[Event, list[tuple[Value, Point]]] = {}
-        self.leaving: dict[Event, list[tuple[Value, Point]]] = {}
-        self.parameters: dict[Held, tuple[Value, Point]] = {}
-        self._producers: dict[Value, tuple[Place, ...]] = {}
+        self.entering: dict[Event, list[tuple[TracedValue, Edge]]] = {}
+        self.leaving: dict[Event, list[tuple[TracedValue, Edge]]] = {}
+        self.parameters: dict[HeldTensor, tuple[TracedValue, Edge]] = {}
+        self._producers: dict[TracedValue, tuple[Frame, ...]] = {}
         for held in trace.index.held:
             if held.kind == "parameter":
                 tensor = held.get()
-                value = Value(None, tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, held=held)
-                self.parameters[held] = value, Point.of(held.name)
+                value = TracedValue(None, tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, held=held)
+                self.parameters[held] = value, Edge.of(held.name)
         self._visit(trace.root, in_leaf=False)
 
-    def __iter__(self) -> Iterator[tuple[Value, Point]]:
+    def __iter__(self) -> Iterator[tuple[TracedValue, Edge]]:
         yield from (pair for pair in self.parameters.values() if is_signal(pair[0].dtype))
         for event, entering in self.entering.items():
             yield from entering
@@ -38,10 +38,10 @@ class Points:
         self.entering[event] = entering = []
         for slot, value in enumerate(signals(event.inputs)):
             if value in producers:
-                entering.append((value, Point("between", event, slot, producers[value])))
-            entering.append((value, Point("before", event, slot)))
-        inner: list[Value] = []
-        if isinstance(event, Scope):
+                entering.append((value, Edge("between", event, slot, producers[value])))
+            entering.append((value, Edge("before", event, slot)))
+        inner: list[TracedValue] = []
+        if isinstance(event, ModuleCall):
             producers.update(
                 (p, producers[v]) for p, v in zip(event.ports, event.inputs, strict=True) if v in producers
             )
@@ -54,4 +54,4 @@ class Points:
             producers[value] = (*(producers.get(inner[position], ()) if inner else ()), event)
         # An operation such as `x[i] = y` has no result, only the tensor that it wrote to.
         results = event.outputs if isinstance(event, Operation) else event.outputs[: event.results]
-        self.leaving[event] = [(value, Point("after", event, slot)) for slot, value in enumerate(signals(results))]
+        self.leaving[event] = [(value, Edge("after", event, slot)) for slot, value in enumerate(signals(results))]

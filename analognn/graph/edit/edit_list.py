@@ -1,4 +1,4 @@
-"""A network's edits together, and what they attach to a given place."""
+"""A network's edits together, and what they attach to a given edge or call."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from analognn.graph.edit.conversion import Conversion, Layer
+from analognn.graph.edit.conversion import Conversion, MappedLayer
 from analognn.graph.edit.kinds import Added, Detach, Edit, Replace, Route, Rule, Splice
-from analognn.graph.edit.sites import Edges, Point
+from analognn.graph.edit.sites import Edge, ResolvedSite
 from analognn.graph.errors import GraphError
-from analognn.graph.recording.trace import Found, Place
-from analognn.graph.runtime.backward_rule import Ruled
+from analognn.graph.recording.trace import Frame, ProductUse
+from analognn.graph.runtime.backward_rule import RuleRunner
 
 E = TypeVar("E", bound=Edit)
 Named = list[tuple[str, nn.Module]]
 
 
 class Attached(NamedTuple):
-    """What is at one point, each in the order in which it was added."""
+    """What is on one edge, each in the order in which it was added."""
 
     forward: Named
     backward: Named
@@ -30,16 +30,16 @@ class Attached(NamedTuple):
     adding: list[Route]
 
 
-def module_path(place: Place) -> str:
-    return place.parent.path if place.is_operation and place.parent else place.path
+def module_path(frame: Frame) -> str:
+    return frame.parent.path if frame.is_operation and frame.parent else frame.path
 
 
 def named(label: str, modules: list[nn.Module], start: int = 0) -> Named:
     # What precedes the last space names the module's stream of noise.
-    return [(f"{label}[{place}] {type(module).__name__}", module) for place, module in enumerate(modules, start)]
+    return [(f"{label}[{at}] {type(module).__name__}", module) for at, module in enumerate(modules, start)]
 
 
-class Editing:
+class EditList:
     def __init__(self) -> None:
         self.edits: list[Edit] = []
         self._by_path: dict[str | None, list[Edit]] | None = None
@@ -68,7 +68,7 @@ class Editing:
     def replacements(self) -> dict[str, nn.Module]:
         return {key: group[0].module for edit in self.of(Replace) for key, group in edit.added.items()}
 
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[MappedLayer]:
         return [layer for conversion in self.of(Conversion) for layer in conversion.layers.values()]
 
     def near(self, path: str) -> list[Edit]:
@@ -82,18 +82,18 @@ class Editing:
         own, anywhere = self._by_path.get(path, []), self._by_path.get(None, [])
         return sorted({*own, *anywhere}, key=self._order.__getitem__) if anywhere else own
 
-    def at(self, point: Point, device: torch.device | None) -> Attached:
+    def at(self, edge: Edge, device: torch.device | None) -> Attached:
         forward: Named = []
         backward: Named = []
         detached, reading, adding = False, [], []
-        for edit in self.near(point.place.path):
-            if isinstance(edit, Route) and edit.source.covers(point):
+        for edit in self.near(edge.frame.path):
+            if isinstance(edit, Route) and edit.source.covers(edge):
                 reading.append(edit)
-            if isinstance(edit, Rule) or not edit.edges.covers(point):  # type: ignore[attr-defined]
+            if isinstance(edit, Rule) or not edit.edges.covers(edge):  # type: ignore[attr-defined]
                 continue
             if isinstance(edit, Splice):
-                label, target = (f"grad({point.name})", backward) if edit.edges.backward else (point.name, forward)
-                target += named(label, self.copies(edit, point, device), len(target))
+                label, target = (f"grad({edge.name})", backward) if edit.edges.backward else (edge.name, forward)
+                target += named(label, self.copies(edit, edge, device), len(target))
             elif isinstance(edit, Route):
                 adding.append(edit)
             else:
@@ -101,21 +101,21 @@ class Editing:
         return Attached(forward, backward, detached, reading, adding)
 
     @staticmethod
-    def copies(edit: Edit, point: Point, device: torch.device | None) -> list[nn.Module]:
-        path = point.place.path.rpartition(".")[0] if point.kind == "param" else module_path(point.place)
-        return edit.copies(point.key, path, device)
+    def copies(edit: Edit, edge: Edge, device: torch.device | None) -> list[nn.Module]:
+        path = edge.frame.path.rpartition(".")[0] if edge.kind == "param" else module_path(edge.frame)
+        return edit.copies(edge.key, path, device)
 
-    def rule_for(self, place: Place, module: nn.Module | None, device: torch.device | None) -> Ruled | None:
-        rules = [edit for edit in self.near(place.path) if isinstance(edit, Rule) and edit.selection.matches(place)]
+    def rule_for(self, frame: Frame, module: nn.Module | None, device: torch.device | None) -> RuleRunner | None:
+        rules = [edit for edit in self.near(frame.path) if isinstance(edit, Rule) and edit.selection.matches(frame)]
         if not rules:
             return None
         rule = rules[-1]
-        copies = rule.copies(Point("after", place).key, module_path(place), device, module)
-        return Ruled(place.name, rule.function or copies[0], module)
+        copies = rule.copies(Edge("after", frame).key, module_path(frame), device, module)
+        return RuleRunner(frame.name, rule.function or copies[0], module)
 
-    def layer_for(self, found: Found, place: Place, taken: set[str]) -> Layer | None:
+    def layer_for(self, found: ProductUse, frame: Frame, taken: set[str]) -> MappedLayer | None:
         """The chip's layer for a product, built if the product is new. `taken` has the names of all layers."""
-        covering = [conversion for conversion in self.of(Conversion) if conversion.covers(found.path, place)]
+        covering = [conversion for conversion in self.of(Conversion) if conversion.covers(found.path, frame)]
         if len(covering) > 1:
             raise GraphError(
                 f'"{found.product.name}" is on {type(covering[0].hardware).__name__} already, and cannot be converted '
@@ -134,7 +134,7 @@ class Editing:
 def _keys(edit: Edit) -> set[str | None]:
     """The paths that an edit names, with None for a glob on calls, which may match anywhere."""
     if isinstance(edit, Rule):
-        sites = [Edges("", "", edit.selection)]
+        sites = [ResolvedSite("", "", edit.selection)]
     elif isinstance(edit, Splice | Detach | Route):
         sites = [edit.edges, *([edit.source] if isinstance(edit, Route) else [])]
     else:

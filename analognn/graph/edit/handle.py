@@ -16,25 +16,25 @@ class Handle:
 
     def __init__(self, edit: Edit, remove: Callable[[Edit], None]) -> None:
         self._edit, self._remove = edit, remove
-        self._live = True
+        self._active = True
 
     def __repr__(self) -> str:
-        return f"<{self._edit.text}{'' if self._live else ', removed'}>"
+        return f"<{self._edit.text}{'' if self._active else ', removed'}>"
 
     @property
     def modules(self) -> list[nn.Module]:
         """The live copies: one of each module for each match."""
-        return list(self._edit.modules()) if self._live else []
+        return list(self._edit.modules()) if self._active else []
 
     def remove(self) -> None:
         """Undo the edit. Doing so again does nothing."""
-        if self._live:
+        if self._active:
             self._remove(self._edit)
-            self._live = False
+            self._active = False
 
     def set(self, **settings: Any) -> None:
         """Change settings on every copy, and every module inside one, that has them. All change, or none."""
-        if not self._live:
+        if not self._active:
             raise ValueError(f"{self._edit.text} was removed, so set() would change nothing. Make the edit again.")
         inner = [part for module in (*self._edit.modules(), *self._edit.templates) for part in module.modules()]
         for name in settings:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from analognn.graph.edit.sites import Edges, Selection
+from analognn.graph.edit.sites import ResolvedSite, Selection
 from analognn.graph.model.torch_modes import outside_inference_mode
 
 
@@ -74,14 +74,14 @@ class Edit:
 
 
 class Splice(Edit):
-    def __init__(self, edges: Edges, templates: Sequence[nn.Module]) -> None:
+    def __init__(self, edges: ResolvedSite, templates: Sequence[nn.Module]) -> None:
         super().__init__(f"splice({edges.text})", templates)
         self.edges = edges
         self.group = "grad_" * edges.backward + edges.kind
 
 
 class Detach(Edit):
-    def __init__(self, edges: Edges) -> None:
+    def __init__(self, edges: ResolvedSite) -> None:
         super().__init__(f"detach({edges.text})")
         self.edges = edges
 
@@ -89,7 +89,7 @@ class Detach(Edit):
 class Route(Edit):
     group = "route"
 
-    def __init__(self, source: Edges, target: Edges, templates: Sequence[nn.Module]) -> None:
+    def __init__(self, source: ResolvedSite, target: ResolvedSite, templates: Sequence[nn.Module]) -> None:
         super().__init__(f"route({source.text}, {target.text})", templates)
         self.source, self.edges = source, target
 

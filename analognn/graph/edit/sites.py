@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from analognn.graph.errors import GraphError, display, nearest
-from analognn.graph.model.index import Index
-from analognn.graph.recording.trace import Place
+from analognn.graph.model.index import ModelIndex
+from analognn.graph.recording.trace import Frame
 
 OneSelector = str | type[nn.Module] | Callable[[str, nn.Module], bool]
 Selector = OneSelector | Sequence[OneSelector]
@@ -97,17 +97,17 @@ class Selection:
     paths: frozenset[str] = frozenset()
     calls: tuple[str, ...] = ()  # globs on node names with "#"
 
-    def includes(self, place: Place) -> bool:
-        if not place.is_operation and place.path in self.paths:
+    def includes(self, frame: Frame) -> bool:
+        if not frame.is_operation and frame.path in self.paths:
             return True
-        return bool(self.calls) and any(fnmatchcase(f"{place.path}#{place.number}", glob) for glob in self.calls)
+        return bool(self.calls) and any(fnmatchcase(f"{frame.path}#{frame.number}", glob) for glob in self.calls)
 
-    def matches(self, place: Place) -> bool:
+    def matches(self, frame: Frame) -> bool:
         """Of nested matches, only the outermost counts."""
-        return self.includes(place) and not any(map(self.includes, place.ancestors()))
+        return self.includes(frame) and not any(map(self.includes, frame.ancestors()))
 
 
-def select(selector: Selector, index: Index, what: str) -> Selection:
+def select(selector: Selector, index: ModelIndex, what: str) -> Selection:
     paths: set[str] = set()
     calls = []
     for one in listed(_checked(selector)):
@@ -133,21 +133,21 @@ def no_match(what: str, selector: Selector, names: Iterable[str], noun: str = "m
 
 
 @dataclass(frozen=True, eq=False)
-class Point:
+class Edge:
     """One tensor at one site of one call."""
 
     kind: str
-    place: Place  # for a parameter, a stand-in whose path is the parameter's name
+    frame: Frame  # for a parameter, a stand-in whose path is the parameter's name
     slot: int = 0  # among the call's distinct floating-point tensors
-    producers: tuple[Place, ...] = ()  # for `between`: what the tensor came out of, innermost first
+    producers: tuple[Frame, ...] = ()  # for `between`: what the tensor came out of, innermost first
 
     @staticmethod
-    def of(parameter: str) -> Point:
-        return Point("param", Place(parameter, 1, None))
+    def of(parameter: str) -> Edge:
+        return Edge("param", Frame(parameter, 1, None))
 
     @property
     def node(self) -> str:
-        return self.place.name + (f":{self.slot}" if self.slot else "")
+        return self.frame.name + (f":{self.slot}" if self.slot else "")
 
     @property
     def name(self) -> str:
@@ -156,16 +156,16 @@ class Point:
     @property
     def key(self) -> str:
         """The same for every call of a module, which all share one copy of what is spliced in."""
-        own = "->".join(place.name if place.is_operation else display(place.path) for place in self._ends)
+        own = "->".join(frame.name if frame.is_operation else display(frame.path) for frame in self._ends)
         return own + (f":{self.slot}" if self.slot else "")
 
     @property
-    def _ends(self) -> tuple[Place, ...]:
-        return (*self.producers[-1:], self.place)
+    def _ends(self) -> tuple[Frame, ...]:
+        return (*self.producers[-1:], self.frame)
 
 
 @dataclass(frozen=True)
-class Edges:
+class ResolvedSite:
     """A site, resolved."""
 
     text: str
@@ -175,20 +175,20 @@ class Edges:
     parameters: frozenset[str] = frozenset()
     backward: bool = False
 
-    def covers(self, point: Point) -> bool:
-        if point.kind == "param":
-            return point.place.path in self.parameters
+    def covers(self, edge: Edge) -> bool:
+        if edge.kind == "param":
+            return edge.frame.path in self.parameters
         # A weight under `parametrize` is the result of a call.
-        if point.kind != ("after" if self.kind == "param" else self.kind) or not self.selection.matches(point.place):
+        if edge.kind != ("after" if self.kind == "param" else self.kind) or not self.selection.matches(edge.frame):
             return False
-        return self.kind != "between" or any(map(self.sources.matches, point.producers))
+        return self.kind != "between" or any(map(self.sources.matches, edge.producers))
 
 
-def resolve(site: Site, index: Index) -> Edges:
+def resolve(site: Site, index: ModelIndex) -> ResolvedSite:
     text = repr(checked_site(site))
     if site.kind != "param":
         *sources, selection = (select(selector, index, text) for selector in site.selectors)
-        return Edges(text, site.kind, selection, sources[0] if sources else Selection(), backward=site.backward)
+        return ResolvedSite(text, site.kind, selection, sources[0] if sources else Selection(), backward=site.backward)
     names = {name: held.name for held in index.held if held.kind == "parameter" for name in held.names}
     makers = {
         alias.replace("parametrizations.", ""): path
@@ -205,4 +205,6 @@ def resolve(site: Site, index: Index) -> Edges:
         parameters |= {names[name] for name in found - makers.keys()}
     # Noise goes on a parametrized weight once, not on what it is computed from as well.
     parameters = {name for name in parameters if not any(name.startswith(path + ".") for path in paths)}
-    return Edges(text, "param", Selection(frozenset(paths)), parameters=frozenset(parameters), backward=site.backward)
+    return ResolvedSite(
+        text, "param", Selection(frozenset(paths)), parameters=frozenset(parameters), backward=site.backward
+    )

@@ -13,25 +13,25 @@ from torch import Tensor, nn
 
 from analognn._torch_private import children_by_name
 from analognn.graph.edit.conversion import Conversion
-from analognn.graph.edit.edit_list import Editing
+from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Added
 from analognn.graph.errors import display
 
 PREFIX = "analog"
 
 
-def placed(editing: Editing) -> Iterator[tuple[tuple[str, ...], Added]]:
+def placed(edit_list: EditList) -> Iterator[tuple[tuple[str, ...], Added]]:
     counts: dict[tuple[str, str], int] = {}
-    for edit, key, added in editing.added():
+    for edit, key, added in edit_list.added():
         # A dot would read as another level, to `get_submodule` for one.
         node = edit.group, display(key).replace(".", "/")
-        counts[node] = place = counts.get(node, -1) + 1
-        yield (node if isinstance(edit, Conversion) else (*node, str(place))), added
+        counts[node] = position = counts.get(node, -1) + 1
+        yield (node if isinstance(edit, Conversion) else (*node, str(position))), added
 
 
-def build_tree(editing: Editing) -> nn.Module:
+def build_tree(edit_list: EditList) -> nn.Module:
     tree = nn.Module()
-    for (*branches, leaf), added in placed(editing):
+    for (*branches, leaf), added in placed(edit_list):
         module = tree
         for name in branches:
             module = children_by_name(module).setdefault(name, nn.Module())
@@ -45,29 +45,31 @@ def shared_keys(tree: nn.Module, source: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in tree.state_dict(keep_vars=True).items() if id(value) in own}
 
 
-def initial_state(editing: Editing) -> dict[str, Any]:
-    return {".".join((*names, key)): value for names, added in placed(editing) for key, value in added.initial.items()}
+def initial_state(edit_list: EditList) -> dict[str, Any]:
+    return {
+        ".".join((*names, key)): value for names, added in placed(edit_list) for key, value in added.initial.items()
+    }
 
 
 class Children(Mapping[str, Any]):
     """A network's submodules: the source's as they are now, and then the tree, if it holds anything."""
 
-    def __init__(self, source: nn.Module, editing: Editing) -> None:
-        self._source, self._editing = children_by_name(source), editing
+    def __init__(self, source: nn.Module, edit_list: EditList) -> None:
+        self._source, self._edits = children_by_name(source), edit_list
         self._tree: tuple[Any, nn.Module] = (None, nn.Module())
 
     @property
     def tree(self) -> nn.Module:
-        state = tuple(self._editing.edits), self._editing.size()
+        state = tuple(self._edits.edits), self._edits.size()
         if self._tree[0] != state:
-            self._tree = state, build_tree(self._editing)
+            self._tree = state, build_tree(self._edits)
         return self._tree[1]
 
     def __getitem__(self, name: str) -> Any:
-        return self.tree if name == PREFIX and self._editing.size() else self._source[name]
+        return self.tree if name == PREFIX and self._edits.size() else self._source[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._source, *[PREFIX] * bool(self._editing.size())])
+        return iter([*self._source, *[PREFIX] * bool(self._edits.size())])
 
     def __len__(self) -> int:
-        return len(self._source) + bool(self._editing.size())
+        return len(self._source) + bool(self._edits.size())

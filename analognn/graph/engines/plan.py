@@ -10,41 +10,41 @@ from torch import Tensor
 
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.kinds import Detach
-from analognn.graph.engines.static import Static, why_not_static
-from analognn.graph.engines.stepwise import Stepwise
+from analognn.graph.engines.static import StaticEngine, why_not_static
+from analognn.graph.engines.stepwise import StepwiseEngine
 from analognn.graph.errors import display, quoted, warn
-from analognn.graph.lower.backward import Back, build_backward, reached
+from analognn.graph.lower.backward import BackwardNode, build_backward, reached
 from analognn.graph.lower.program import Program
-from analognn.graph.runtime.run_state import Run
+from analognn.graph.runtime.run_state import RunState
 from analognn.kernels import draws_noise
 
 T = TypeVar("T")
-Engine = Callable[[Run, Sequence[Tensor]], Sequence[Tensor]]
+Engine = Callable[[RunState, Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Plan:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.size = program.editing.size()
+        self.size = program.edit_list.size()
         self.why_stepwise = why_not_static(program)
         nodes = [step.node for step in program.steps if step.node is not None]
         self.may_be_outdated = any(node.reason is not None or node.event.unsure for node in nodes)
-        self.added = [added.module for _, _, added in program.editing.added()]
+        self.added = [added.module for _, _, added in program.edit_list.added()]
         self._noisy = False
         self._views: dict[object, tuple[object, Any]] = {}
         self._warn_about_digital_weights()
 
     @cached_property
-    def backward(self) -> list[Back]:
+    def backward(self) -> list[BackwardNode]:
         return build_backward(self.program)
 
     @cached_property
-    def static(self) -> Static:
-        return Static(self.program)
+    def static(self) -> StaticEngine:
+        return StaticEngine(self.program)
 
     @cached_property
-    def stepwise(self) -> Stepwise:
-        return Stepwise(self.program, self.backward)
+    def stepwise(self) -> StepwiseEngine:
+        return StepwiseEngine(self.program, self.backward)
 
     def engine(self, name: str) -> Engine:
         return self.static.run if name == "static" and self.why_stepwise is None else self.stepwise
@@ -64,7 +64,7 @@ class Plan:
     @cached_property
     def starved(self) -> frozenset[str]:
         """The trainable parameters that would get a gradient, but for a `detach`."""
-        if not self.program.editing.of(Detach):
+        if not self.program.edit_list.of(Detach):
             return frozenset()
         lost = reached(self.program, through_stops=True) - reached(self.program)
         steps = (self.program.slots[slot].step for slot in lost)
@@ -72,7 +72,7 @@ class Plan:
 
     def _warn_about_digital_weights(self) -> None:
         trace = self.program.trace
-        for conversion in self.program.editing.of(Conversion):
+        for conversion in self.program.edit_list.of(Conversion):
             for path in trace.unregistered:
                 if conversion.covers(path, trace.root) and f"{path}/" not in conversion.warned:
                     conversion.warned.add(f"{path}/")

@@ -13,28 +13,28 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from analognn.graph.edit.edge_table import Points
-from analognn.graph.edit.edit_list import Editing
+from analognn.graph.edit.edge_table import EdgeTable
+from analognn.graph.edit.edit_list import EditList
 from analognn.graph.engines.plan import Plan
-from analognn.graph.engines.repeats import Found, Repeats
+from analognn.graph.engines.repeats import Hit, Repeats
 from analognn.graph.engines.stepwise import Observer
 from analognn.graph.errors import GraphError, Outdated, quoted, warn
 from analognn.graph.lower.program import Program
-from analognn.graph.model.index import Index
+from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.pytree import Spec, flatten, unflatten
 from analognn.graph.model.rng_state import cpu_generator
-from analognn.graph.model.torch_modes import Ambient, outside_inference_mode
-from analognn.graph.recording.example_call import Example
+from analognn.graph.model.torch_modes import TorchModes, outside_inference_mode
+from analognn.graph.recording.example_call import ExampleCall
 from analognn.graph.recording.trace import Event, Trace
 from analognn.graph.recording.tracer import trace
-from analognn.graph.runtime.run_state import Probe, Run, draw_key
+from analognn.graph.runtime.run_state import Probe, RunState, draw_key
 
 SIGNATURES = 32  # kinds of call whose recordings are kept
 BRANCHES = 8  # recordings kept for one kind of call
 _ATTEMPTS = 32
 
 # Is handed each call as a function without arguments, with the call's args and kwargs, and returns its result.
-Witness = Callable[[Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
+CallWrapper = Callable[[Callable[[], Any], tuple[Any, ...], dict[str, Any]], Any]
 
 # Weights are swapped in place for the length of a call, so calls that share a source take turns.
 _locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
@@ -43,24 +43,24 @@ _locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 @dataclass(eq=False, repr=False)
 class Recording:
     trace: Trace
-    points: Points
+    edge_table: EdgeTable
     plans: dict[bool, Plan] = field(default_factory=dict)  # with and without probes
 
 
 class Planner:
-    def __init__(self, source: nn.Module, editing: Editing, example: Example | None) -> None:
-        self.source, self.editing, self.example = source, editing, example
+    def __init__(self, source: nn.Module, edit_list: EditList, example: ExampleCall | None) -> None:
+        self.source, self.edit_list, self.example = source, edit_list, example
         self.learned: dict[str, str] = {}  # modules that runs have shown to be opaque, and why
         self.lock = _locks.setdefault(source, threading.RLock())
         self.warned: frozenset[str] = frozenset()
-        self.witness: Witness | None = None
+        self.call_wrapper: CallWrapper | None = None
         self.reset()
 
     def reset(self) -> None:
         """Forget all recordings."""
-        self.index = Index(self.source, self.editing.replacements())
+        self.index = ModelIndex(self.source, self.edit_list.replacements())
         self.recordings: OrderedDict[Any, list[Recording]] = OrderedDict()
-        self._pinned: tuple[Any, Recording] | None = None
+        self._example_entry: tuple[Any, Recording] | None = None
         self._unsync()
 
     def _unsync(self) -> None:
@@ -74,10 +74,10 @@ class Planner:
         self._unsync()
 
     def all_recordings(self) -> list[Recording]:
-        pinned = [self._pinned[1]] if self._pinned else []
-        return list(dict.fromkeys([*pinned, *(one for group in self.recordings.values() for one in group)]))
+        example = [self._example_entry[1]] if self._example_entry else []
+        return list(dict.fromkeys([*example, *(one for group in self.recordings.values() for one in group)]))
 
-    def current_index(self) -> Index:
+    def current_index(self) -> ModelIndex:
         if not self.index.is_current():
             self.reset()
         return self.index
@@ -95,13 +95,13 @@ class Planner:
             )
             for i, x in enumerate(tensors)
         ]
-        return self.current_index().state(), spec, Ambient.now(), *described
+        return self.current_index().state(), spec, TorchModes.now(), *described
 
     def _record(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Recording:
         self.follow_training_flags()
         # A fresh index, for the tensor attributes that the model may have gained.
-        made = trace(Index(self.source, self.editing.replacements()), args, kwargs)
-        recording = Recording(made, Points(made))
+        made = trace(ModelIndex(self.source, self.edit_list.replacements()), args, kwargs)
+        recording = Recording(made, EdgeTable(made))
         self.recordings[signature] = [recording, *self.recordings.get(signature, ())][:BRANCHES]
         if len(self.recordings) > SIGNATURES:
             self.recordings.popitem(last=False)
@@ -109,9 +109,9 @@ class Planner:
 
     def plan(self, recording: Recording, probed: bool = False) -> Plan:
         plan = recording.plans.get(probed)
-        if plan is None or plan.size != self.editing.size():
+        if plan is None or plan.size != self.edit_list.size():
             with outside_inference_mode():
-                program = Program(recording.trace, recording.points, self.editing, self.learned, probed)
+                program = Program(recording.trace, recording.edge_table, self.edit_list, self.learned, probed)
             plan = recording.plans[probed] = Plan(program)
         return plan
 
@@ -119,13 +119,13 @@ class Planner:
         """The recording that the graphs, the summary and the checks on edits go by."""
         with self.lock, outside_inference_mode():
             if self.example is None:
-                sketch: Callable[[Index], Trace] = self.source.sketch  # type: ignore[assignment]
-                made = sketch(Index(self.source, self.editing.replacements()))
-                return Recording(made, Points(made))
+                sketch: Callable[[ModelIndex], Trace] = self.source.sketch  # type: ignore[assignment]
+                made = sketch(ModelIndex(self.source, self.edit_list.replacements()))
+                return Recording(made, EdgeTable(made))
             args, kwargs = self.example.arguments(self.source)
-            with self.example.ambient._replace(grad=True).entered():
+            with self.example.modes._replace(grad=True).entered():
                 signature = self._signature(*flatten((args, kwargs)))
-                if self._pinned is None or self._pinned[0] != signature:
+                if self._example_entry is None or self._example_entry[0] != signature:
                     try:
                         recording = self._record(signature, args, kwargs)
                     except Exception:
@@ -134,15 +134,15 @@ class Planner:
                             if (original := self._signature(*flatten((args, kwargs)))) == signature:
                                 raise
                             recording = self._record(original, args, kwargs)
-                    self._pinned = signature, recording
-            return self._pinned[1]
+                    self._example_entry = signature, recording
+            return self._example_entry[1]
 
     def example_plan(self) -> Plan:
         return self.plan(self.example_recording())
 
     def follow_training_flags(self) -> None:
         """What edits added is in training mode whenever the module that it is attached to is."""
-        for _, _, added in self.editing.added():
+        for _, _, added in self.edit_list.added():
             flag = self.index.modules.get(added.path, self.source).training
             if added.following != flag:
                 added.module.train(flag)
@@ -151,12 +151,12 @@ class Planner:
     def doubt_training_flags(self) -> None:
         """Someone may have set the flags of all modules by hand, as Lightning does after validation."""
         self._unsync()
-        for _, _, added in self.editing.added():
+        for _, _, added in self.edit_list.added():
             added.following = None
 
     def _find(self, signature: Any, tensors: list[Tensor], args: Any, kwargs: Any, probed: bool) -> Plan:
         for recording in self.recordings.get(signature, ()):
-            if (plan := self.plan(recording, probed)).program.closing.holds_for(tensors):
+            if (plan := self.plan(recording, probed)).program.opacity.holds_for(tensors):
                 self.recordings.move_to_end(signature)
                 return plan
         recording = self._record(signature, args, kwargs)
@@ -172,10 +172,10 @@ class Planner:
         observer: Observer | None = None,
     ) -> Any:
         """Call the network. `probe` is given the tensor at every site; `observer` needs the stepwise engine."""
-        if self.witness is None or probe is not None:
+        if self.call_wrapper is None or probe is not None:
             return self._run(args, kwargs, engine, probe, observer)
         with self.lock:
-            return self.witness(lambda: self._run(args, kwargs, engine, None, observer), args, kwargs)
+            return self.call_wrapper(lambda: self._run(args, kwargs, engine, None, observer), args, kwargs)
 
     def plan_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan:
         """The plan that this call would run."""
@@ -197,7 +197,7 @@ class Planner:
                 plan, signature, spec = found
                 self._prepare(plan, signature)
                 undo = _undoing(self.source) if plan.may_be_outdated else None
-                run = Run(draw_key(plan.is_noisy()), spec, probe, observer)
+                run = RunState(draw_key(plan.is_noisy()), spec, probe, observer)
                 run.result_spec = plan.program.trace.root.result_spec
                 try:
                     outputs = plan.engine(engine)(run, tensors)
@@ -211,12 +211,12 @@ class Planner:
             "Make it return the same number of tensors each time."
         )
 
-    def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any], probed: bool) -> tuple[list[Tensor], Found]:
+    def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any], probed: bool) -> tuple[list[Tensor], Hit]:
         tensors, spec = flatten((args, kwargs))
         if self.example is None:
-            self.example = Example(self.source, args, kwargs)
+            self.example = ExampleCall(self.source, args, kwargs)
         signature = self._signature(tensors, spec)
-        return tensors, Found(self._find(signature, tensors, args, kwargs, probed), signature, spec)
+        return tensors, Hit(self._find(signature, tensors, args, kwargs, probed), signature, spec)
 
     def _prepare(self, plan: Plan, signature: Any) -> None:
         if self._synced != (state := (plan.size, signature[0][0])):
@@ -231,7 +231,7 @@ class Planner:
 
     def _learn(self, signature: Any, event: Event | None, plan: Plan) -> None:
         if event is None:  # new modules were made for a branch that had never run
-            self._warn_of_parameters([added.module for _, _, added in self.editing.added()], plan.added)
+            self._warn_of_parameters([added.module for _, _, added in self.edit_list.added()], plan.added)
         elif event.parent is None:
             self.recordings.pop(signature, None)
         else:
@@ -240,14 +240,14 @@ class Planner:
 
     @contextmanager
     def _warning_of_late_parameters(self) -> Iterator[None]:
-        known = [added.module for _, _, added in self.editing.added()]
+        known = [added.module for _, _, added in self.edit_list.added()]
         yield
-        self._warn_of_parameters([added.module for _, _, added in self.editing.added()], known)
+        self._warn_of_parameters([added.module for _, _, added in self.edit_list.added()], known)
 
     def _warn_of_parameters(self, modules: list[nn.Module], known: list[nn.Module]) -> None:
         late = set(modules).difference(known)
         keys = [
-            key for _, key, a in self.editing.added() if a.module in late and any(True for _ in a.module.parameters())
+            key for _, key, a in self.edit_list.added() if a.module in late and any(True for _ in a.module.parameters())
         ]
         if keys:
             warn(

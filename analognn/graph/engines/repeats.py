@@ -19,14 +19,14 @@ from analognn._torch_private import (
     parameter_store,
 )
 from analognn.graph.engines.plan import Plan
-from analognn.graph.model.index import Index
+from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.pytree import Spec
 from analognn.kernels.guards import Code
 
 _STREAK = 4  # searches in a row that end at one plan, before a check is written for it
 
 
-class Found(NamedTuple):
+class Hit(NamedTuple):
     plan: Plan
     signature: Any
     spec: Spec
@@ -36,28 +36,28 @@ class Repeats:
     def __init__(self) -> None:
         self._last: Plan | None = None
         self._streak = 0
-        self._known: tuple[Callable[[tuple[Any, ...]], bool], Found] | None = None
+        self._known: tuple[Callable[[tuple[Any, ...]], bool], Hit] | None = None
 
-    def recall(self, args: tuple[Any, ...]) -> Found | None:
+    def recall(self, args: tuple[Any, ...]) -> Hit | None:
         """What a search would find for these positional arguments, if that is known."""
         if self._known is not None and self._known[0](args):
             self._streak = 0
             return self._known[1]
         return None
 
-    def note(self, args: tuple[Any, ...], found: Found, index: Index) -> None:
+    def note(self, args: tuple[Any, ...], found: Hit, index: ModelIndex) -> None:
         self._last, self._streak = found.plan, self._streak + 1 if found.plan is self._last else 1
         if self._streak == _STREAK and (check := _same_call(args, found.plan, index)) is not None:
             self._known = check, found
 
 
-def _same_call(args: tuple[Any, ...], plan: Plan, index: Index) -> Callable[[tuple[Any, ...]], bool] | None:
+def _same_call(args: tuple[Any, ...], plan: Plan, index: ModelIndex) -> Callable[[tuple[Any, ...]], bool] | None:
     """It covers all that `Index.is_current`, `Index.state` and the signature of a call look at."""
     modules = list(index.modules.values())
     stores = [store for module in modules if (store := parameter_store(module))]
     parameters = {id(tensor): tensor for store in stores for tensor in store.values() if tensor is not None}
     tensors = [*args, *parameters.values()]
-    if plan.program.closing.guards or any_autocast() or not is_plain_eager() or not args:
+    if plan.program.opacity.guards or any_autocast() or not is_plain_eager() or not args:
         return None
     if not all(type(t) in (Tensor, nn.Parameter) and t.layout is torch.strided and not t.is_nested for t in tensors):
         return None
@@ -66,9 +66,9 @@ def _same_call(args: tuple[Any, ...], plan: Plan, index: Index) -> Callable[[tup
 
     code = Code()
     name = code.name
-    tests = [f"len(args) == {len(args)}", f"{name(plan.program.editing.size)}() == {plan.size}"]
-    for ambient in (torch.is_grad_enabled, any_autocast, has_global_hooks):
-        tests.append(f"{name(ambient)}() is {ambient()}")
+    tests = [f"len(args) == {len(args)}", f"{name(plan.program.edit_list.size)}() == {plan.size}"]
+    for modes in (torch.is_grad_enabled, any_autocast, has_global_hooks):
+        tests.append(f"{name(modes)}() is {modes()}")
     for module in modules:
         tests.append(f"{name(module)}.training is {name(module.training)}")
         hooks = " or ".join(f"{name(module)}.{attribute}" for attribute in HOOK_ATTRIBUTES)

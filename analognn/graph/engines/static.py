@@ -13,9 +13,9 @@ from torch import Tensor
 
 from analognn.graph.errors import name_node
 from analognn.graph.lower.nodes import CallNode
-from analognn.graph.lower.program import Link, Program, Step
-from analognn.graph.runtime.run_state import Run
-from analognn.graph.runtime.splices import Effects, Tap, with_gradient_effects
+from analognn.graph.lower.program import Program, RouteEdge, Step
+from analognn.graph.runtime.run_state import RunState
+from analognn.graph.runtime.splices import SplicedChain, Tap, with_gradient_effects
 from analognn.kernels.guards import Code
 
 # How an instruction's function is called.
@@ -29,7 +29,7 @@ class Instruction:
     style: int
     inputs: list[int]
     outputs: list[int]
-    effects: Effects | None = None
+    effects: SplicedChain | None = None
     frees: list[int] = field(default_factory=list)  # the slots that it is the last to use
 
 
@@ -42,10 +42,10 @@ def why_not_static(program: Program) -> str | None:
     return None
 
 
-class Static:
+class StaticEngine:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._links: dict[Step, list[Link]] = defaultdict(list)
+        self._links: dict[Step, list[RouteEdge]] = defaultdict(list)
         for link in program.links:
             self._links[link.tap].append(link)
         self._readers = Counter(slot for step in program.steps for slot in step.inputs)
@@ -106,7 +106,7 @@ class Static:
         return kept[::-1]
 
     @cached_property
-    def run(self) -> Callable[[Run, Sequence[Tensor]], list[Tensor]]:
+    def run(self) -> Callable[[RunState, Sequence[Tensor]], list[Tensor]]:
         """The schedule as straight-line code, with a variable for each slot."""
         code = Code()
         lines = [f"[{_variables(self.inputs)}] = inputs", "at = 0", "try:", "    pass"]
@@ -135,11 +135,11 @@ def _variables(slots: Sequence[int]) -> str:
     return ", ".join(f"v{slot}" for slot in slots)
 
 
-def _effects_function(kind: str, effects: Effects) -> Callable[[Run, Tensor], Tensor]:
+def _effects_function(kind: str, effects: SplicedChain) -> Callable[[RunState, Tensor], Tensor]:
     return effects if kind == "effect" else partial(with_gradient_effects, effects)
 
 
-def _tap(links: list[Link], run: Run, source: Tensor, *targets: Tensor) -> Tensor:
+def _tap(links: list[RouteEdge], run: RunState, source: Tensor, *targets: Tensor) -> Tensor:
     if not torch.is_grad_enabled():
         return source
     shapes = [target.shape if target.requires_grad else None for target in targets]

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from analognn._torch_private import backward_retains_graph, transform_depth
 from analognn.graph.errors import GraphError, name_node
-from analognn.graph.lower.backward import Back
+from analognn.graph.lower.backward import BackwardNode
 from analognn.graph.lower.nodes import CallNode
 from analognn.graph.lower.program import Program, Step
 from analognn.graph.model.torch_modes import outside_checkpoint
 from analognn.graph.model.weight_swap import substituted
-from analognn.graph.runtime.run_state import Run
+from analognn.graph.runtime.run_state import RunState
 
 Gradient = Tensor | None
 _STATIC = 'Set net.engine = "static".'
@@ -29,11 +29,11 @@ class Observer(Protocol):
 
     def forward(self, step: Step, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None: ...
 
-    def backward(self, back: Back, incoming: Sequence[Gradient], outgoing: Sequence[Gradient]) -> None: ...
+    def backward(self, back: BackwardNode, incoming: Sequence[Gradient], outgoing: Sequence[Gradient]) -> None: ...
 
 
-class Stepwise:
-    def __init__(self, program: Program, backward: list[Back]) -> None:
+class StepwiseEngine:
+    def __init__(self, program: Program, backward: list[BackwardNode]) -> None:
         self.program, self.backward = program, backward
         self.parameters = [step for step in program.steps if step.kind == "parameter"]
         self.readers = Counter(source[0] for back in backward for source in back.sources if source is not None)
@@ -43,7 +43,7 @@ class Stepwise:
         self.frees = {step: [s for s in {*step.inputs, *step.outputs} if last[s] is step] for step in program.steps}
         self.exposed = {step for step in program.steps if _runs_foreign_code(step)}
 
-    def __call__(self, run: Run, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def __call__(self, run: RunState, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if transform_depth():
             raise GraphError(f"The stepwise engine cannot run under torch.func transforms. {_STATIC}")
         tensors = [*inputs, *(step.run(run, ())[0] for step in self.parameters)]
@@ -57,7 +57,7 @@ class Stepwise:
                 f"Or: {_STATIC}"
             )
         # One Function over the data and the parameters, so that DDP and hooks see their gradients arrive.
-        return _Whole.apply(tape, *tensors)
+        return _StepwiseFunction.apply(tape, *tensors)
 
 
 def _runs_foreign_code(step: Step) -> bool:
@@ -77,7 +77,7 @@ def _escaped(name: str, leaf: Tensor) -> None:
 class _Tape:
     """What one forward pass leaves for its backward pass."""
 
-    def __init__(self, engine: Stepwise, run: Run, recording: bool) -> None:
+    def __init__(self, engine: StepwiseEngine, run: RunState, recording: bool) -> None:
         self.engine, self.run, self.recording = engine, run, recording
         self.entries: dict[Step, tuple[list[Tensor], Sequence[Tensor]]] | None = {}
         self.shapes: dict[int, torch.Size] = {}  # of the targets of routes that want a gradient
@@ -136,7 +136,7 @@ class _Tape:
         engine, observer, keep = self.engine, self.run.observer, backward_retains_graph()
         entries, self.entries = self.entries, self.entries if keep else None
         readers = engine.readers.copy()
-        results: dict[Back, Sequence[Gradient]] = {}
+        results: dict[BackwardNode, Sequence[Gradient]] = {}
         ends: dict[Step, Sequence[Gradient]] = {}
         for back in engine.backward:
             incoming = [None if source is None else results[source[0]][source[1]] for source in back.sources]
@@ -156,7 +156,7 @@ class _Tape:
         starts = engine.program.steps[0], *engine.parameters
         return [grad for step in starts for grad in ends.get(step, [None] * len(step.outputs))]
 
-    def _pass_on(self, back: Back, incoming: list[Gradient]) -> Sequence[Gradient]:
+    def _pass_on(self, back: BackwardNode, incoming: list[Gradient]) -> Sequence[Gradient]:
         present = [grad for grad in incoming if grad is not None]
         if back.kind == "stop" or not present:
             return [None]
@@ -185,7 +185,7 @@ def _local_gradients(
     return [by_leaf.pop(id(leaf), None) for leaf in leaves]
 
 
-class _Whole(torch.autograd.Function):
+class _StepwiseFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tape: _Tape, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)  # so that a parameter which nothing reaches keeps `grad=None`

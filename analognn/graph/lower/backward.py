@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 import networkx as nx
 
 from analognn.graph.errors import GraphError
-from analognn.graph.lower.program import Link, Program, Step
+from analognn.graph.lower.program import Program, RouteEdge, Step
 
-Source = tuple["Back", int]  # a node, and which of its gradients
+Source = tuple["BackwardNode", int]  # a node, and which of its gradients
 
 
 @dataclass(eq=False, repr=False)
-class Back:
+class BackwardNode:
     """`kind` is one of output (where gradients enter), derivative, rule, effect, sum, stop, tap, route, and the
     ends, parameter and input.
 
@@ -26,7 +26,7 @@ class Back:
     step: Step  # for a sum, the step whose output fans out; for a route, the tap that it reads
     sources: list[Source | None] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)  # the forward slot that each source is a gradient of
-    link: Link | None = None
+    link: RouteEdge | None = None
 
 
 _KINDS = {"module": "derivative", "operation": "derivative", "effect": "derivative", "probe": "derivative"}
@@ -62,34 +62,38 @@ def reached(program: Program, through_stops: bool = False) -> set[int]:
     return slots
 
 
-def build_backward(program: Program) -> list[Back]:
-    live = reached(program)
-    nodes: dict[Step, Back] = {}
+def build_backward(program: Program) -> list[BackwardNode]:
+    with_gradient = reached(program)
+    nodes: dict[Step, BackwardNode] = {}
     arriving: dict[int, list[Source]] = defaultdict(list)
     for step in reversed(program.steps):
-        if step.kind == "output" or live.intersection(step.outputs):
-            ruled = step.node is not None and step.node.ruled is not None
-            kind = "rule" if ruled else "effect" if step.kind == "grad" else _KINDS.get(step.kind, step.kind)
-            nodes[step] = back = Back(step.name, kind, step, slots=step.outputs)
+        if step.kind == "output" or with_gradient.intersection(step.outputs):
+            has_rule = step.node is not None and step.node.runner is not None
+            kind = "rule" if has_rule else "effect" if step.kind == "grad" else _KINDS.get(step.kind, step.kind)
+            nodes[step] = back = BackwardNode(step.name, kind, step, slots=step.outputs)
             for position, slot in differentiated(program, step):
                 arriving[slot].append((back, position))
     order = list(nodes.values())
     for link in program.links:
-        if link.tap in nodes and link.target in live:
-            order.append(route := Back(link.name, "route", link.tap, [(nodes[link.tap], 0)], link.tap.outputs, link))
+        if link.tap in nodes and link.target in with_gradient:
+            order.append(
+                route := BackwardNode(link.name, "route", link.tap, [(nodes[link.tap], 0)], link.tap.outputs, link)
+            )
             arriving[link.target].append((route, 0))
     for step, back in nodes.items():
         for slot in step.outputs:
             sources = arriving[slot]
             if len(sources) > 1:
-                order.append(Back(f"sum({program.slots[slot].name})", "sum", step, [*sources], [slot] * len(sources)))
+                order.append(
+                    BackwardNode(f"sum({program.slots[slot].name})", "sum", step, [*sources], [slot] * len(sources))
+                )
                 sources = [(order[-1], 0)]
             back.sources.append(sources[0] if sources else None)
     return _sorted(program, order)
 
 
-def _sorted(program: Program, nodes: list[Back]) -> list[Back]:
-    graph: nx.DiGraph[Back] = nx.DiGraph()
+def _sorted(program: Program, nodes: list[BackwardNode]) -> list[BackwardNode]:
+    graph: nx.DiGraph[BackwardNode] = nx.DiGraph()
     graph.add_nodes_from(nodes)
     graph.add_edges_from((source[0], back) for back in nodes for source in back.sources if source is not None)
     # As near to the reverse of the recorded order as the routes allow, which frees memory soonest.

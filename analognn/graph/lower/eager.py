@@ -9,40 +9,40 @@ from typing import Any
 from torch import Tensor, nn
 
 from analognn._torch_private import attribute_stores, version
-from analognn.graph.edit.edit_list import Editing, Named
-from analognn.graph.edit.sites import Point
+from analognn.graph.edit.edit_list import EditList, Named
+from analognn.graph.edit.sites import Edge
 from analognn.graph.errors import GraphError, Outdated, name_node
-from analognn.graph.model.index import Index
+from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.intercept import intercepted
 from analognn.graph.model.pytree import Spec, flatten, is_signal, unflatten
-from analognn.graph.model.weight_swap import Held, real_parameter, substituted
+from analognn.graph.model.weight_swap import HeldTensor, real_parameter, substituted
 from analognn.graph.recording.find_products import Operands
-from analognn.graph.recording.op_mode import Watcher
+from analognn.graph.recording.op_mode import ProductFinder
 from analognn.graph.recording.provenance import BUFFER, DATA, computed, origin_of
-from analognn.graph.recording.trace import Found, Place, is_sealed
-from analognn.graph.runtime.run_state import Run
-from analognn.graph.runtime.splices import Effects, with_gradient_effects
+from analognn.graph.recording.trace import Frame, ProductUse, is_sealed
+from analognn.graph.runtime.run_state import RunState
+from analognn.graph.runtime.splices import SplicedChain, with_gradient_effects
 
 
 @dataclass
-class Context:
-    """What all live runs of one program share."""
+class EagerContext:
+    """What all eager runs of one program share."""
 
-    index: Index
-    editing: Editing
+    index: ModelIndex
+    edit_list: EditList
     converts: bool
     layer_names: set[str]
     calls: Mapping[str, int] = field(default_factory=dict)  # how often each module ran in the recording
     writers: frozenset[str] = frozenset()  # the modules that wrote to their input
-    effects: dict[tuple[Any, ...], Effects] = field(default_factory=dict)
+    effects: dict[tuple[Any, ...], SplicedChain] = field(default_factory=dict)
 
-    def chain(self, modules: Named, keeps_shape: bool) -> Effects:
+    def chain(self, modules: Named, keeps_shape: bool) -> SplicedChain:
         if (key := tuple(modules)) not in self.effects:
-            self.effects[key] = Effects.of(modules, keeps_shape)
+            self.effects[key] = SplicedChain.of(modules, keeps_shape)
         return self.effects[key]
 
 
-def relative_parameters(module: nn.Module, held: Iterable[Held]) -> dict[str, Held]:
+def relative_parameters(module: nn.Module, held: Iterable[HeldTensor]) -> dict[str, HeldTensor]:
     """`held` by the names that `module` knows them by. Those outside it keep their full names."""
     paths = {id(inner): path for path, inner in module.named_modules()}
     named = {}
@@ -52,23 +52,25 @@ def relative_parameters(module: nn.Module, held: Iterable[Held]) -> dict[str, He
     return named
 
 
-class Live(Watcher):
-    def __init__(self, context: Context, run: Run, place: Place, numbers: Mapping[str, Sequence[int]]) -> None:
-        super().__init__(context.index, place)
+class EagerEditor(ProductFinder):
+    def __init__(
+        self, context: EagerContext, run: RunState, frame: Frame, numbers: Mapping[str, Sequence[int]]
+    ) -> None:
+        super().__init__(context.index, frame)
         self.context, self.run = context, run
         self._numbers = {path: iter(recorded) for path, recorded in numbers.items()}
         self._stand_ins: dict[int, Tensor] = {}
         self._replacing: set[str] = set()
         self._entered: nn.Module | None = None
-        self._size = context.editing.size()
+        self._size = context.edit_list.size()
 
     def call(self, module: nn.Module, hooked: bool, watched: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
         """Call the node's own module, whose sites the engine has seen to."""
         self.note_buffers(watched)
-        if module is self.index.modules[self.place.path]:
+        if module is self.index.modules[self.frame.path]:
             self._entered = module
         else:
-            self._replacing.add(self.place.path)
+            self._replacing.add(self.frame.path)
         with intercepted(watched, self.on_call), self:
             return (module if hooked else module.forward)(*args, **kwargs)
 
@@ -79,7 +81,7 @@ class Live(Watcher):
                 if isinstance(tensor, Tensor) and self.origins.get(tensor) is None:
                     self.origins[tensor] = BUFFER
 
-    def note_parameters(self, held: Sequence[Held]) -> None:
+    def note_parameters(self, held: Sequence[HeldTensor]) -> None:
         """Take the tensors that are in the parameters' places now for those parameters."""
         for one in held:
             value, (owner, attribute) = one.get(), one.owners[0]
@@ -104,9 +106,9 @@ class Live(Watcher):
         self.note_origins(func, args, kwargs, tensors, result)
         return result
 
-    def _on_chip(self, operands: Operands, found: Found) -> Tensor | None:
+    def _on_chip(self, operands: Operands, found: ProductUse) -> Tensor | None:
         with self.pause():
-            layer = self.context.editing.layer_for(found, self.place, self.context.layer_names)
+            layer = self.context.edit_list.layer_for(found, self.frame, self.context.layer_names)
             if layer is None:
                 return None
             self.check_growth()
@@ -118,14 +120,14 @@ class Live(Watcher):
 
     def check_growth(self) -> None:
         """A branch that was never recorded has met an edit. The program must learn of the modules that this made."""
-        if self.context.editing.size() != self._size:
+        if self.context.edit_list.size() != self._size:
             raise Outdated(None)
 
-    def _next_place(self, path: str) -> Place:
+    def _next_frame(self, path: str) -> Frame:
         number = next(self._numbers.get(path, iter(())), None)
         if number is None:  # more calls than were recorded: numbers that no other node has
             number = self.run.uses[path] = self.run.uses.get(path, self.context.calls.get(path, 0)) + 1
-        return Place(path, number, self.place)
+        return Frame(path, number, self.frame)
 
     def on_call(self, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         path = self.index.paths.get(id(module))
@@ -134,19 +136,19 @@ class Live(Watcher):
         if path is None or module is self._entered:
             self._entered = None
             return self._proceed(module, proceed, args, kwargs)
-        outer, place = self.place, self._next_place(path)
-        running = self.index.running(path, place.number)
+        outer, frame = self.frame, self._next_frame(path)
+        running = self.index.running(path, frame.number)
         try:
-            self.place = place
+            self.frame = frame
             if running is not module:
                 self._replacing.add(path)
-            return self._edited_call(place, running, proceed if running is module else running, args, kwargs)
+            return self._edited_call(frame, running, proceed if running is module else running, args, kwargs)
         except Exception as error:
-            name_node(error, place.name)
+            name_node(error, frame.name)
             raise
         finally:
             self._replacing.discard(path)
-            self.place = outer
+            self.frame = outer
 
     def _proceed(self, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not is_sealed(module):
@@ -157,18 +159,18 @@ class Live(Watcher):
             self.origins[result] = computed(self.origin(args[0])) if isinstance(args[0], Tensor) else DATA
         return result
 
-    def _edited_call(self, place: Place, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.run.probe is None and not self.context.editing.near(place.path):
+    def _edited_call(self, frame: Frame, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self.run.probe is None and not self.context.edit_list.near(frame.path):
             return self._proceed(module, proceed, args, kwargs)
         given, spec = flatten((args, kwargs))
         copies: dict[int, Tensor] = {}
         result: Any = None
         used: list[Tensor] = []
-        held: dict[str, Held] = {}
+        held: dict[str, HeldTensor] = {}
 
         def forward(inputs: Sequence[Tensor], params: Mapping[str, Tensor]) -> tuple[list[Tensor], Spec]:
             nonlocal result
-            if place.path in self.context.writers:
+            if frame.path in self.context.writers:
                 copies.update({id(x): x.clone() for x in inputs})
                 inputs = [copies[id(x)] for x in inputs]
             for x, original in zip(inputs, given, strict=True):
@@ -189,16 +191,16 @@ class Live(Watcher):
                 call_args, call_kwargs = unflatten(spec, [x.clone() for x in inputs])
                 return flatten(module(*call_args, **call_kwargs))
 
-        inputs = self.through("before", place, given)
+        inputs = self.through("before", frame, given)
         with self.pause():
-            ruled = self.context.editing.rule_for(place, module, given[0].device if given else None)
+            runner = self.context.edit_list.rule_for(frame, module, given[0].device if given else None)
             self.check_growth()
-        if ruled is None:
+        if runner is None:
             outputs, result_spec = forward(inputs, {})
         else:
             held = relative_parameters(module, self.index.held_under(module, "parameter"))
-            outputs, result_spec = ruled(self.run, forward, digital, inputs, {n: one.get() for n, one in held.items()})
-        final = self.through("after", place, outputs)
+            outputs, result_spec = runner(self.run, forward, digital, inputs, {n: one.get() for n, one in held.items()})
+        final = self.through("after", frame, outputs)
         plain = flatten(result)[0]
         # The model may go on with the tensor that it passed in, and must find the write there.
         for x, original in zip(used, given, strict=True) if copies else ():
@@ -206,25 +208,25 @@ class Live(Watcher):
                 original.copy_(next((new for new, y in zip(final, plain, strict=True) if y is x), x))
         return unflatten(result_spec, final) if any(map(_differ, final, plain)) else result
 
-    def through(self, kind: str, place: Place, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def through(self, kind: str, frame: Frame, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Pass each distinct floating-point tensor through its site."""
         results: dict[int, Tensor] = {}
         with self.pause():
             for x in tensors:
                 if is_signal(x.dtype) and id(x) not in results:
-                    results[id(x)] = self.at(Point(kind, place, len(results)), x)
+                    results[id(x)] = self.at(Edge(kind, frame, len(results)), x)
                     self.origins[results[id(x)]] = self.origin(x)
         return [results.get(id(x), x) for x in tensors]
 
-    def at(self, point: Point, x: Tensor) -> Tensor:
-        attached = self.context.editing.at(point, x.device)
+    def at(self, edge: Edge, x: Tensor) -> Tensor:
+        attached = self.context.edit_list.at(edge, x.device)
         self.check_growth()
         if attached.reading or attached.adding:
-            raise inside_opaque((attached.reading + attached.adding)[0].text, point.name, "a node that runs whole")
+            raise inside_opaque((attached.reading + attached.adding)[0].text, edge.name, "a node that runs whole")
         if attached.forward:
             x = self.context.chain(attached.forward, False)(self.run, x)
         if self.run.probe is not None:
-            x = self.run.probe(point, x)
+            x = self.run.probe(edge, x)
         if attached.backward:
             x = with_gradient_effects(self.context.chain(attached.backward, True), self.run, x)
         return x.detach() if attached.detached else x

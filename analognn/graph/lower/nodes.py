@@ -1,4 +1,4 @@
-"""How one recorded operation or closed call is run again."""
+"""How one recorded operation or module call is run again."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from analognn._torch_private import has_global_hooks, has_hooks
-from analognn.graph.edit.conversion import Layer
+from analognn.graph.edit.conversion import MappedLayer
 from analognn.graph.errors import GraphError, Outdated
-from analognn.graph.lower.eager import Context, Live, relative_parameters
-from analognn.graph.lower.opacity import Closing, written_on_copies
+from analognn.graph.lower.eager import EagerContext, EagerEditor, relative_parameters
+from analognn.graph.lower.opacity import Opacity, written_on_copies
 from analognn.graph.model.index import within
 from analognn.graph.model.pytree import TENSOR, Spec, flatten, unflatten
-from analognn.graph.model.weight_swap import Held, substituted
+from analognn.graph.model.weight_swap import HeldTensor, substituted
 from analognn.graph.recording.op_tables import FRESH
-from analognn.graph.recording.trace import Event, Operation, Scope, is_builtin, is_sealed
-from analognn.graph.runtime.backward_rule import Ruled
-from analognn.graph.runtime.run_state import Run
+from analognn.graph.recording.trace import Event, ModuleCall, Operation, is_builtin, is_sealed
+from analognn.graph.runtime.backward_rule import RuleRunner
+from analognn.graph.runtime.run_state import RunState
 
 _ONE_PRODUCT = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _FRESH = (*_ONE_PRODUCT, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.GroupNorm, nn.LayerNorm)
@@ -30,51 +30,53 @@ _FRESH = (*_ONE_PRODUCT, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Grou
 class Node:
     """Takes the event's input tensors followed by its parameters, and gives its outputs."""
 
-    def __init__(self, event: Event, context: Context, closing: Closing) -> None:
+    def __init__(self, event: Event, context: EagerContext, opacity: Opacity) -> None:
         self.event, self.context = event, context
-        self.module: nn.Module | None = event.module if isinstance(event, Scope) else None
-        self.reason = closing.reasons.get(event)
-        self.inner = list(event.walk()) if isinstance(event, Scope) else [event]
-        self.parameters: dict[str, Held] = {}
-        self.layers: list[Layer] = []
-        self.ruled: Ruled | None = None
-        if event.outputs or isinstance(event, Scope):
-            self.ruled = context.editing.rule_for(event, self.module, event.inputs[0].device if event.inputs else None)
+        self.module: nn.Module | None = event.module if isinstance(event, ModuleCall) else None
+        self.reason = opacity.reasons.get(event)
+        self.inner = list(event.walk()) if isinstance(event, ModuleCall) else [event]
+        self.parameters: dict[str, HeldTensor] = {}
+        self.layers: list[MappedLayer] = []
+        self.runner: RuleRunner | None = None
+        if event.outputs or isinstance(event, ModuleCall):
+            self.runner = context.edit_list.rule_for(
+                event, self.module, event.inputs[0].device if event.inputs else None
+            )
         for inner in self.inner if context.converts else ():
             for found in inner.products:
-                layer = context.editing.layer_for(found, inner.parent or inner, context.layer_names)
+                layer = context.edit_list.layer_for(found, inner.parent or inner, context.layer_names)
                 if layer is not None and layer not in self.layers:
                     self.layers.append(layer)
         self.builtin = self.module is None or is_builtin(self.module)
         # Later operations hold sizes as constants, which go wrong if this node's shapes change.
-        self.checks_shapes = closing.last_size_read > event.order and (event.unsure or not self.builtin)
-        self.live = bool(self.layers)
+        self.checks_shapes = opacity.last_size_read > event.order and (event.unsure or not self.builtin)
+        self.edits_inside = bool(self.layers)
 
-    def __call__(self, run: Run, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        if self.event.ambient is None:
+    def __call__(self, run: RunState, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if self.event.modes is None:
             return self._run(run, tensors)
-        with self.event.ambient.entered():
+        with self.event.modes.entered():
             return self._run(run, tensors)
 
-    def _run(self, run: Run, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _run(self, run: RunState, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         count = len(self.event.inputs)
         inputs, params = tensors[:count], dict(zip(self.parameters, tensors[count:], strict=True))
-        if self.ruled is None:
+        if self.runner is None:
             outputs, spec = self.forward(run, inputs, params)
         else:
-            outputs, spec = self.ruled(run, partial(self.forward, run), partial(self.forward, None), inputs, params)
+            outputs, spec = self.runner(run, partial(self.forward, run), partial(self.forward, None), inputs, params)
         self._check(run, outputs, spec)
         return outputs
 
     def forward(
-        self, run: Run | None, inputs: Sequence[Tensor], params: Mapping[str, Tensor]
+        self, run: RunState | None, inputs: Sequence[Tensor], params: Mapping[str, Tensor]
     ) -> tuple[list[Tensor], Spec]:
         """Without a `run`, the plain digital function."""
         inputs = written_on_copies(inputs, self.event)
         outputs, spec = flatten(self.invoke(run, inputs, params))
         return outputs + [inputs[i] for i in self.event.written], spec
 
-    def invoke(self, run: Run | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
+    def invoke(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
         raise NotImplementedError
 
     def shortcut(self) -> Callable[..., Tensor] | None:
@@ -84,15 +86,15 @@ class Node:
     @property
     def is_plain(self) -> bool:
         event = self.event
-        simple = event.result_spec == TENSOR and len(event.outputs) == 1 and event.ambient is None
-        return simple and self.ruled is None and not self.checks_shapes
+        simple = event.result_spec == TENSOR and len(event.outputs) == 1 and event.modes is None
+        return simple and self.runner is None and not self.checks_shapes
 
     @property
     def is_fresh(self) -> bool:
         """Whether nothing else holds the output's memory, and so its only consumer may write to it."""
         raise NotImplementedError
 
-    def _check(self, run: Run, outputs: list[Tensor], spec: Spec) -> None:
+    def _check(self, run: RunState, outputs: list[Tensor], spec: Spec) -> None:
         event, recorded = self.event, self.event.outputs
         same = len(outputs) == len(recorded) and (spec == event.result_spec or event.parent is None)
         if same and len(set(recorded)) < len(recorded):
@@ -105,63 +107,63 @@ class Node:
         if event.parent is None:
             run.result_spec = spec
 
-    def _live(self, run: Run, inputs: Sequence[Tensor], numbers: Mapping[str, Sequence[int]]) -> Live:
+    def _editor(self, run: RunState, inputs: Sequence[Tensor], numbers: Mapping[str, Sequence[int]]) -> EagerEditor:
         event = self.event
-        live = Live(self.context, run, event.parent if event.is_operation and event.parent else event, numbers)
+        editor = EagerEditor(self.context, run, event.parent if event.is_operation and event.parent else event, numbers)
         for tensor, value in zip(inputs, event.inputs, strict=True):
-            live.origins[tensor] = value.origin
-        return live
+            editor.origins[tensor] = value.origin
+        return editor
 
 
 class OperationNode(Node):
     event: Operation
 
-    def invoke(self, run: Run | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
+    def invoke(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
         args, kwargs = unflatten(self.event.spec, inputs)
-        if run is not None and self.live:
-            return self._live(run, inputs, {}).operation(self.event.func, args, kwargs)
+        if run is not None and self.edits_inside:
+            return self._editor(run, inputs, {}).operation(self.event.func, args, kwargs)
         return self.event.func(*args, **kwargs)
 
     def shortcut(self) -> Callable[..., Tensor] | None:
-        return _applied(self.event.func, self.event.spec) if self.is_plain and not self.live else None
+        return _applied(self.event.func, self.event.spec) if self.is_plain and not self.edits_inside else None
 
     @property
     def is_fresh(self) -> bool:
-        return self.is_plain and not self.live and (self.event.label in FRESH or bool(self.event.writes))
+        return self.is_plain and not self.edits_inside and (self.event.label in FRESH or bool(self.event.writes))
 
 
 class CallNode(Node):
-    event: Scope
+    event: ModuleCall
     module: nn.Module
 
-    def __init__(self, event: Scope, context: Context, closing: Closing, probed: bool) -> None:
-        super().__init__(event, context, closing)
-        index, editing, module = context.index, context.editing, self.module
-        scopes = [scope for scope in self.inner if isinstance(scope, Scope)]
+    def __init__(self, event: ModuleCall, context: EagerContext, opacity: Opacity, probed: bool) -> None:
+        super().__init__(event, context, opacity)
+        index, edit_list, module = context.index, context.edit_list, self.module
+        calls = [call for call in self.inner if isinstance(call, ModuleCall)]
         # All of the module's parameters, as another branch may use those that the recorded one did not.
-        held = dict.fromkeys([*index.held_under(module, "parameter"), *(h for scope in scopes for h in scope.held)])
+        held = dict.fromkeys([*index.held_under(module, "parameter"), *(h for call in calls for h in call.held)])
         self.parameters = relative_parameters(module, held)
         self._numbers: dict[str, list[int]] = defaultdict(list)
-        for scope in sorted(scopes[1:], key=lambda scope: scope.number):
-            self._numbers[scope.path].append(scope.number)
+        for call in sorted(calls[1:], key=lambda call: call.number):
+            self._numbers[call.path].append(call.number)
         paths = dict.fromkeys([*(index.paths[id(inner)] for inner in index.modules_under(module)), *self._numbers])
         replacing = [m for key, m in index.replacements.items() if m is module or key.split("#")[0] in paths]
         sealed = [inner for replacement in replacing for inner in replacement.modules() if is_sealed(inner)]
         self._watched = list(dict.fromkeys([*(index.modules[path] for path in paths), *sealed]))
         self.inner_paths = [path for path in paths if path != event.path or path in self._numbers]
         self.has_hooks = has_hooks(module) or has_global_hooks()
-        self.checkpoints = any(scope.checkpoints for scope in scopes)
+        self.checkpoints = any(call.checkpoints for call in calls)
         if is_sealed(module):
             self.inner_paths = []
         else:
             has_weights = bool(held) or any(value.origin.kind == "weight" for value in event.inputs)
-            self.live |= context.converts and has_weights and not (self.builtin and event.leaf)
-            self.live |= any(probed or editing.near(path) for path in self.inner_paths)
-            self.live |= any(replacement is not module for replacement in replacing)
+            self.edits_inside |= context.converts and has_weights and not (self.builtin and event.leaf)
+            self.edits_inside |= any(probed or edit_list.near(path) for path in self.inner_paths)
+            self.edits_inside |= any(replacement is not module for replacement in replacing)
         self._function = module if event.hooked else module.forward
         self._direct = self._only_product()
 
-    def _only_product(self) -> Layer | None:
+    def _only_product(self) -> MappedLayer | None:
         """The chip's layer, if this is a plain linear or convolution layer, whose code need not run at all."""
         module, event = self.module, self.event
         plain = type(module) in _ONE_PRODUCT and getattr(module, "padding_mode", "zeros") == "zeros"
@@ -169,7 +171,7 @@ class CallNode(Node):
         names = list(self.parameters)
         return self.layers[0] if plain and self.layers and names in (["weight"], ["weight", "bias"]) else None
 
-    def invoke(self, run: Run | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
+    def invoke(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
         if run is not None and (layer := self._direct) is not None:
             return layer.run(run, inputs[0], params["weight"], params.get("bias"), layer.product)
         # Only the whole model can be given objects, and it must get this call's.
@@ -177,18 +179,18 @@ class CallNode(Node):
         args, kwargs = unflatten(spec, inputs)
         held = [self.parameters[name] for name in params]
         swapped = any(one.get() is not value for one, value in zip(held, params.values(), strict=True))
-        if self.checkpoints and run is not None and (swapped or self.live) and _needs_gradient(inputs, params):
+        if self.checkpoints and run is not None and (swapped or self.edits_inside) and _needs_gradient(inputs, params):
             raise GraphError(
                 f'"{self.event.name}" runs whole, as it {self.reason or "is a leaf"}, and uses activation '
                 "checkpointing inside. Its recomputation would miss the edits. Checkpoint round the network instead, "
                 "or pass use_reentrant=False and see net.summary() for what keeps it from being recorded."
             )
         with substituted(held, params.values()):
-            if run is None or not (self.live or (swapped and not self.builtin and not is_sealed(self.module))):
+            if run is None or not (self.edits_inside or (swapped and not self.builtin and not is_sealed(self.module))):
                 return self._function(*args, **kwargs)
-            live = self._live(run, inputs, self._numbers)
-            live.note_parameters(held)
-            return live.call(self.module, self.event.hooked, self._watched, args, kwargs)
+            editor = self._editor(run, inputs, self._numbers)
+            editor.note_parameters(held)
+            return editor.call(self.module, self.event.hooked, self._watched, args, kwargs)
 
     def direct(self) -> Callable[..., Tensor] | None:
         """A function of the run, the input and the parameters, for a converted layer."""
@@ -197,7 +199,7 @@ class CallNode(Node):
         return lambda run, x, weight, bias=None: layer.run(run, x, weight, bias, layer.product)
 
     def shortcut(self) -> Callable[..., Tensor] | None:
-        if self.is_plain and self.builtin and not self.live and not self.has_hooks and not self.reason:
+        if self.is_plain and self.builtin and not self.edits_inside and not self.has_hooks and not self.reason:
             return _applied(self._function, self.event.spec)
         return None
 

@@ -7,71 +7,71 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from analognn.graph.edit.edge_table import Points
-from analognn.graph.edit.edit_list import Editing
+from analognn.graph.edit.edge_table import EdgeTable
+from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Rule, Splice
-from analognn.graph.edit.sites import Point
+from analognn.graph.edit.sites import Edge
 from analognn.graph.model.pytree import flatten, foreign_objects, unflatten
 from analognn.graph.recording.op_tables import is_random
-from analognn.graph.recording.trace import Event, Operation, Place, Scope, Trace, Value, common_scope
+from analognn.graph.recording.trace import Event, Frame, ModuleCall, Operation, Trace, TracedValue, common_call
 
 
-class Closing:
-    """A closed call is one node that calls its module. It is a leaf, has a rule, or is opaque for a reason."""
+class Opacity:
+    """Finds the calls that run as a single node: leaves, calls with a rule, and those that are opaque for a reason."""
 
-    def __init__(self, trace: Trace, points: Points, editing: Editing, learned: Mapping[str, str]) -> None:
+    def __init__(self, trace: Trace, edge_table: EdgeTable, edit_list: EditList, learned: Mapping[str, str]) -> None:
         self.root = trace.root
-        self.reasons: dict[Place, str] = {}
-        self.closed: set[Place] = set()
+        self.reasons: dict[Frame, str] = {}
+        self.single_nodes: set[Frame] = set()
         self.guards: list[Operation] = []
-        self._sources: dict[Value, Value] = {}
-        self._points, self._editing = points, editing
-        for scope in trace.root.walk():
-            if not isinstance(scope, Scope):
+        self._sources: dict[TracedValue, TracedValue] = {}
+        self._points, self._edits = edge_table, edit_list
+        for call in trace.root.walk():
+            if not isinstance(call, ModuleCall):
                 continue
-            if reason := scope.reason or learned.get(scope.path):
-                self._refuse(scope, reason)
-            ruled = any(isinstance(e, Rule) and e.selection.matches(scope) for e in editing.near(scope.path))
-            if scope.leaf or ruled:
-                self.closed.add(scope)
+            if reason := call.reason or learned.get(call.path):
+                self._refuse(call, reason)
+            has_rule = any(isinstance(e, Rule) and e.selection.matches(call) for e in edit_list.near(call.path))
+            if call.leaf or has_rule:
+                self.single_nodes.add(call)
         for thing in (*foreign_objects(self.root.spec), *foreign_objects(self.root.result_spec)):
             self._refuse(self.root, f"takes or returns {describe(thing)}")
-        # Closing one call may force the call round it to close, so go on until nothing changes.
+        # One opaque call may make the call round it opaque, so go on until nothing changes.
         count = -1
-        while count != len(self.closed):
-            count = len(self.closed)
-            self._close_round_leaks(trace)
+        while count != len(self.single_nodes):
+            count = len(self.single_nodes)
+            self._widen_round_leaks(trace)
             self._find_guards()
-        opened = (e for e in self.events() if isinstance(e, Scope) and e not in self.closed)
-        self.last_size_read = max((scope.last_size_read for scope in opened), default=-1)
+        opened = (e for e in self.events() if isinstance(e, ModuleCall) and e not in self.single_nodes)
+        self.last_size_read = max((call.last_size_read for call in opened), default=-1)
 
-    def _refuse(self, scope: Place, reason: str) -> None:
-        self.reasons.setdefault(scope, reason)
-        self.closed.add(scope)
+    def _refuse(self, call: Frame, reason: str) -> None:
+        self.reasons.setdefault(call, reason)
+        self.single_nodes.add(call)
 
-    def enclosing(self, place: Place) -> Place | None:
-        """The outermost closed call that `place` is inside."""
-        return next((scope for scope in reversed(list(place.ancestors())) if scope in self.closed), None)
+    def enclosing(self, frame: Frame) -> Frame | None:
+        """The outermost single node that `frame` is inside."""
+        return next((call for call in reversed(list(frame.ancestors())) if call in self.single_nodes), None)
 
     def events(self) -> Iterator[Event]:
-        """Everything that is not inside a closed call."""
+        """Everything that is not inside a single node."""
         pending: list[Event] = [self.root]
         while pending:
             yield (event := pending.pop())
-            if isinstance(event, Scope) and event not in self.closed:
+            if isinstance(event, ModuleCall) and event not in self.single_nodes:
                 pending += reversed(event.events)
 
-    def _close_round_leaks(self, trace: Trace) -> None:
+    def _widen_round_leaks(self, trace: Trace) -> None:
         for maker, user in dict.fromkeys(trace.crossings):
-            common = common_scope(maker, user)
+            common = common_call(maker, user)
             for end in maker, user:
-                for scope in (end, *end.ancestors()):
-                    if scope is common:
+                for call in (end, *end.ancestors()):
+                    if call is common:
                         break
-                    if scope in self.closed:
-                        self._refuse(common, f'shares a tensor with "{scope.name}" that is no argument or result')
+                    if call in self.single_nodes:
+                        self._refuse(common, f'shares a tensor with "{call.name}" that is no argument or result')
         for event in self.events():
-            if event in self.closed and event.parent is not None:
+            if event in self.single_nodes and event.parent is not None:
                 for thing in (*foreign_objects(event.spec), *foreign_objects(event.result_spec)):
                     self._refuse(event.parent, f'exchanges {describe(thing)} with "{event.name}"')
 
@@ -81,7 +81,7 @@ class Closing:
         self._sources.clear()
         candidates: list[Operation] = []
         self._follow(self.root, candidates)
-        needed: set[Value] = set()
+        needed: set[TracedValue] = set()
         self.guards = []
         for operation in reversed(candidates):
             if operation.answer is not None or needed.intersection(operation.outputs):
@@ -89,24 +89,24 @@ class Closing:
                 self.guards.append(operation)
         self.guards.reverse()
 
-    def _source(self, value: Value) -> Value:
+    def _source(self, value: TracedValue) -> TracedValue:
         return self._sources.get(value, value)
 
-    def _spliced(self, pairs: Sequence[tuple[Value, Point]]) -> set[Value]:
+    def _spliced(self, pairs: Sequence[tuple[TracedValue, Edge]]) -> set[TracedValue]:
         return {
             value
-            for value, point in pairs
-            for edit in self._editing.near(point.place.path)
-            if isinstance(edit, Splice) and not edit.edges.backward and edit.edges.covers(point)
+            for value, edge in pairs
+            for edit in self._edits.near(edge.frame.path)
+            if isinstance(edit, Splice) and not edit.edges.backward and edit.edges.covers(edge)
         }
 
     def _follow(self, event: Event, candidates: list[Operation]) -> None:
-        if event in self.closed:
+        if event in self.single_nodes:
             return
         # A branch must see the noise that is spliced in ahead of it, so that ends the purity of a value.
         noisy = self._spliced(self._points.entering.get(event, ()))
         pure = [value in self._pure and value not in noisy for value in event.inputs]
-        if isinstance(event, Scope):
+        if isinstance(event, ModuleCall):
             for port, value, is_pure in zip(event.ports, event.inputs, pure, strict=True):
                 self._pass(value, port, is_pure)
             for child in event.events:
@@ -121,7 +121,7 @@ class Closing:
                 self._refuse(event.parent, "branches on a tensor that does not follow from the inputs alone")
         self._pure -= self._spliced(self._points.leaving.get(event, ()))
 
-    def _pass(self, value: Value, alias: Value, is_pure: bool) -> None:
+    def _pass(self, value: TracedValue, alias: TracedValue, is_pure: bool) -> None:
         if is_pure:
             self._pure.add(alias)
             self._sources[alias] = self._source(value)

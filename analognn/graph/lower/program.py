@@ -11,20 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from analognn.graph.edit.conversion import Conversion
-from analognn.graph.edit.edge_table import Points
-from analognn.graph.edit.edit_list import Editing, Named, module_path, named
+from analognn.graph.edit.edge_table import EdgeTable
+from analognn.graph.edit.edit_list import EditList, Named, module_path, named
 from analognn.graph.edit.kinds import Detach, Route, Rule, Splice
-from analognn.graph.edit.sites import Point
+from analognn.graph.edit.sites import Edge
 from analognn.graph.errors import GraphError
-from analognn.graph.lower.eager import Context, inside_opaque
+from analognn.graph.lower.eager import EagerContext, inside_opaque
 from analognn.graph.lower.nodes import CallNode, Node, OperationNode
-from analognn.graph.lower.opacity import Closing
-from analognn.graph.model.index import Index
+from analognn.graph.lower.opacity import Opacity
+from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.pytree import is_signal
-from analognn.graph.model.weight_swap import Held
-from analognn.graph.recording.trace import Event, Operation, Place, Scope, Trace, Value
-from analognn.graph.runtime.run_state import Run
-from analognn.graph.runtime.splices import Effects
+from analognn.graph.model.weight_swap import HeldTensor
+from analognn.graph.recording.trace import Event, Frame, ModuleCall, Operation, Trace, TracedValue
+from analognn.graph.runtime.run_state import RunState
+from analognn.graph.runtime.splices import SplicedChain
 
 INPUT, OUTPUT = "<input>", "<output>"
 
@@ -39,13 +39,13 @@ class Step:
     path: str  # of the module that it belongs to
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
-    run: Callable[[Run, Sequence[Tensor]], Sequence[Tensor]] = lambda run, tensors: tensors
+    run: Callable[[RunState, Sequence[Tensor]], Sequence[Tensor]] = lambda run, tensors: tensors
     node: Node | None = None
-    effects: Effects | None = None
-    held: Held | None = None
-    point: Point | None = None
+    effects: SplicedChain | None = None
+    held: HeldTensor | None = None
+    edge: Edge | None = None
     # The parameters of what edits have added. Their slots end `inputs`, and `run` does not take them.
-    owned: list[Held] = field(default_factory=list)
+    owned: list[HeldTensor] = field(default_factory=list)
 
     @property
     def arguments(self) -> list[int]:
@@ -67,17 +67,17 @@ class Slot:
 
 
 @dataclass(eq=False, repr=False)
-class Link:
+class RouteEdge:
     """One backward edge that a route adds."""
 
     name: str
     route: Route
     tap: Step  # whose gradient is read
-    point: Point
+    edge: Edge
     target: int
-    effects: Effects | None
+    effects: SplicedChain | None
 
-    def carry(self, run: Run, grad: Tensor, shape: torch.Size) -> Tensor:
+    def carry(self, run: RunState, grad: Tensor, shape: torch.Size) -> Tensor:
         result = grad if self.effects is None else self.effects(run, grad)
         if result.shape != shape:
             raise self.mismatch(result.shape, shape)
@@ -85,33 +85,33 @@ class Link:
 
     def mismatch(self, given: torch.Size, wanted: torch.Size) -> GraphError:
         return GraphError(
-            f'"{self.name}" brings a gradient of shape {tuple(given)} to {self.point.name}, which has shape '
+            f'"{self.name}" brings a gradient of shape {tuple(given)} to {self.edge.name}, which has shape '
             f"{tuple(wanted)}. Give route() a module that maps one to the other."
         )
 
 
 class Program:
     def __init__(
-        self, trace: Trace, points: Points, editing: Editing, learned: Mapping[str, str], probed: bool = False
+        self, trace: Trace, edge_table: EdgeTable, edit_list: EditList, learned: Mapping[str, str], probed: bool = False
     ) -> None:
-        self.trace, self.points, self.editing, self.probed = trace, points, editing, probed
-        self.closing = Closing(trace, points, editing, learned)
+        self.trace, self.edge_table, self.edit_list, self.probed = trace, edge_table, edit_list, probed
+        self.opacity = Opacity(trace, edge_table, edit_list, learned)
         self.steps: list[Step] = []
         self.slots: list[Slot] = []
-        self.links: list[Link] = []
-        scopes = [scope for scope in trace.root.walk() if isinstance(scope, Scope)]
-        self.context = Context(
+        self.links: list[RouteEdge] = []
+        calls = [call for call in trace.root.walk() if isinstance(call, ModuleCall)]
+        self.context = EagerContext(
             trace.index,
-            editing,
-            converts=bool(editing.of(Conversion)),
-            layer_names={layer.name for layer in editing.layers()},
-            calls=Counter(scope.path for scope in scopes),
-            writers=frozenset(scope.path for scope in scopes if scope.writes),
+            edit_list,
+            converts=bool(edit_list.of(Conversion)),
+            layer_names={layer.name for layer in edit_list.layers()},
+            calls=Counter(call.path for call in calls),
+            writers=frozenset(call.path for call in calls if call.writes),
         )
-        self._slot_of: dict[Value | Held, int] = {}
-        self._owned: dict[nn.Module, list[tuple[Held, int]]] = {}
+        self._slot_of: dict[TracedValue | HeldTensor, int] = {}
+        self._owned: dict[nn.Module, list[tuple[HeldTensor, int]]] = {}
         self._taps: dict[Route, list[Step]] = {}
-        self._targets: list[tuple[Route, Point, int, Named]] = []
+        self._targets: list[tuple[Route, Edge, int, Named]] = []
         root = trace.root
         first = self._emit(Step(INPUT, "input", ""), root.inputs, [value.requires_grad for value in root.inputs])
         self._slot_of.update(zip(reversed(root.inputs), reversed(first.outputs), strict=True))
@@ -119,7 +119,7 @@ class Program:
         self._emit(Step(OUTPUT, "output", "", [self._slot(value) for value in root.outputs[: root.results]]), [], [])
         self._link()
 
-    def _emit(self, step: Step, like: Sequence[Value | Slot], differentiable: Sequence[bool]) -> Step:
+    def _emit(self, step: Step, like: Sequence[TracedValue | Slot], differentiable: Sequence[bool]) -> Step:
         for position, (value, flag) in enumerate(zip(like, differentiable, strict=True)):
             step.outputs.append(len(self.slots))
             self.slots.append(
@@ -128,28 +128,28 @@ class Program:
         self.steps.append(step)
         return step
 
-    def _load(self, held: Held, name: str, path: str, value: Value) -> int:
+    def _load(self, held: HeldTensor, name: str, path: str, value: TracedValue) -> int:
         step = Step(name, held.kind, path, run=lambda run, tensors: (held.get(),), held=held)
         return self._emit(step, [value], [value.requires_grad]).outputs[0]
 
-    def _slot(self, value: Value) -> int:
+    def _slot(self, value: TracedValue) -> int:
         if (held := value.held) is None:
             return self._slot_of[value]
         if held.kind == "buffer":  # at each use, since a layer may have put another in its place
             return self._load(held, held.name, held.name.rpartition(".")[0], value)
         if held not in self._slot_of:
-            value, point = self.points.parameters[held]
+            value, edge = self.edge_table.parameters[held]
             slot = self._load(held, held.name, held.name.rpartition(".")[0], value)
-            self._slot_of[held] = self._site(point, value, slot, -1) if is_signal(value.dtype) else slot
+            self._slot_of[held] = self._site(edge, value, slot, -1) if is_signal(value.dtype) else slot
         return self._slot_of[held]
 
     def _own(self, step: Step, modules: Sequence[nn.Module]) -> Step:
         for count, module in enumerate(dict.fromkeys(modules)):
             if module not in self._owned:
                 self._owned[module] = []
-                for held in Index(module, {}).held if next(module.parameters(), None) is not None else ():
+                for held in ModelIndex(module, {}).held if next(module.parameters(), None) is not None else ():
                     if held.kind == "parameter":
-                        value = Value(None, held.get().shape, held.get().dtype)
+                        value = TracedValue(None, held.get().shape, held.get().dtype)
                         name = f"{step.name}/{f'{count}.' if count else ''}{held.name}"
                         self._owned[module].append((held, self._load(held, name, step.path, value)))
             step.owned += [held for held, _ in self._owned[module]]
@@ -160,10 +160,10 @@ class Program:
         if isinstance(event, Operation) and not event.outputs:
             return  # a guard
         slots = {value: self._slot(value) for value in dict.fromkeys(event.inputs)}
-        for value, point in self.points.entering[event]:
-            slots[value] = self._site(point, value, slots[value], event.order - 1 if event.is_operation else -1)
+        for value, edge in self.edge_table.entering[event]:
+            slots[value] = self._site(edge, value, slots[value], event.order - 1 if event.is_operation else -1)
         inputs = [slots[value] for value in event.inputs]
-        if isinstance(event, Scope) and event not in self.closing.closed:
+        if isinstance(event, ModuleCall) and event not in self.opacity.single_nodes:
             self._slot_of.update(zip(event.ports, inputs, strict=True))
             for child in event.events:
                 self._visit(child)
@@ -171,66 +171,68 @@ class Program:
         else:
             outputs = self._node(event, inputs)
         self._slot_of.update(zip(reversed(event.outputs), reversed(outputs), strict=True))
-        for value, point in self.points.leaving[event]:
-            self._slot_of[value] = self._site(point, value, self._slot_of[value], event.order)
+        for value, edge in self.edge_table.leaving[event]:
+            self._slot_of[value] = self._site(edge, value, self._slot_of[value], event.order)
 
     def _node(self, event: Event, inputs: list[int]) -> list[int]:
         node: Node
-        if isinstance(event, Scope):
-            node = CallNode(event, self.context, self.closing, self.probed)
+        if isinstance(event, ModuleCall):
+            node = CallNode(event, self.context, self.opacity, self.probed)
         else:
-            node = OperationNode(event, self.context, self.closing)
-        parameters = [self.points.parameters[held][0] for held in node.parameters.values()]
+            node = OperationNode(event, self.context, self.opacity)
+        parameters = [self.edge_table.parameters[held][0] for held in node.parameters.values()]
         kind = "operation" if event.is_operation else "module"
         step = Step(event.name, kind, module_path(event), [*inputs, *map(self._slot, parameters)], run=node, node=node)
         self._own(step, [*(layer.module for layer in node.layers), *self._inner_modules(node)])
         reachable = any(self.slots[slot].differentiable for slot in step.inputs)
         # An output that had no gradient although an input did, as after `.detach()`, will not have one now.
         had_gradient = any(value.requires_grad for value in (*event.inputs, *parameters))
-        sure = had_gradient and node.ruled is None and not node.live and node.reason is None
+        sure = had_gradient and node.runner is None and not node.edits_inside and node.reason is None
         flags = [reachable and (value.requires_grad or not sure) for value in event.outputs]
         return self._emit(step, event.outputs, flags).outputs
 
     def _inner_modules(self, node: Node) -> list[nn.Module]:
-        """What edits have added inside a closed call. Refuses those that cannot work there."""
-        if not isinstance(node, CallNode) or not (node.live or node.inner[1:]):
+        """What edits have added inside a single node. Refuses those that cannot work there."""
+        if not isinstance(node, CallNode) or not (node.edits_inside or node.inner[1:]):
             return []
         modules: list[nn.Module] = []
         for event in node.inner[1:]:
-            for edit in self.editing.near(event.path) if event in self.points.entering else ():
+            for edit in self.edit_list.near(event.path) if event in self.edge_table.entering else ():
                 if isinstance(edit, Rule) and edit.selection.matches(event):
                     self._require_reach(edit.text, event, event.is_operation)
-                    self.editing.rule_for(event, getattr(event, "module", None), None)
-            for value, point in (*self.points.entering.get(event, ()), *self.points.leaving.get(event, ())):
-                for edit in self.editing.near(event.path):
+                    self.edit_list.rule_for(event, getattr(event, "module", None), None)
+            for value, edge in (*self.edge_table.entering.get(event, ()), *self.edge_table.leaving.get(event, ())):
+                for edit in self.edit_list.near(event.path):
                     sites = (edit.edges, edit.source) if isinstance(edit, Route) else (getattr(edit, "edges", None),)
-                    if any(edges is not None and edges.covers(point) for edges in sites):
-                        beyond = isinstance(edit, Route) or event.is_operation or point.kind == "between"
+                    if any(edges is not None and edges.covers(edge) for edges in sites):
+                        beyond = isinstance(edit, Route) or event.is_operation or edge.kind == "between"
                         self._require_reach(edit.text, event, beyond)
-                modules += [module for _, module in self.editing.at(point, value.device).forward]
-        if node.live and (node.reason is not None or not node.event.leaf):  # other branches may have met edits since
-            added = self.editing.added()
+                modules += [module for _, module in self.edit_list.at(edge, value.device).forward]
+        if node.edits_inside and (
+            node.reason is not None or not node.event.leaf
+        ):  # other branches may have met edits since
+            added = self.edit_list.added()
             modules += [a.module for e, _, a in added if isinstance(e, Splice | Conversion) and node.contains(a.path)]
         return modules
 
-    def _require_reach(self, edit: str, place: Place, beyond: bool) -> None:
-        if beyond and (closed := self.closing.enclosing(place)) is not None:
-            reason = self.closing.reasons.get(closed)
+    def _require_reach(self, edit: str, frame: Frame, beyond: bool) -> None:
+        if beyond and (single_nodes := self.opacity.enclosing(frame)) is not None:
+            reason = self.opacity.reasons.get(single_nodes)
             why = f"opaque, as it {reason}" if reason else "one node"
-            raise inside_opaque(edit, f'"{place.name}"', f'"{closed.name}" ({why})')
+            raise inside_opaque(edit, f'"{frame.name}"', f'"{single_nodes.name}" ({why})')
 
-    def _site(self, point: Point, value: Value, slot: int, order: int) -> int:
-        if not self.probed and not self.editing.near(point.place.path):
+    def _site(self, edge: Edge, value: TracedValue, slot: int, order: int) -> int:
+        if not self.probed and not self.edit_list.near(edge.frame.path):
             return slot
-        for edit in self.editing.near(point.place.path) if point.kind == "between" else ():
-            if isinstance(edit, Splice | Detach | Route) and edit.edges.covers(point):
-                self._require_reach(edit.text, next(filter(edit.edges.sources.matches, point.producers)), True)
-        attached = self.editing.at(point, value.device)
-        path = point.place.path.rpartition(".")[0] if point.kind == "param" else module_path(point.place)
+        for edit in self.edit_list.near(edge.frame.path) if edge.kind == "between" else ():
+            if isinstance(edit, Splice | Detach | Route) and edit.edges.covers(edge):
+                self._require_reach(edit.text, next(filter(edit.edges.sources.matches, edge.producers)), True)
+        attached = self.edit_list.at(edge, value.device)
+        path = edge.frame.path.rpartition(".")[0] if edge.kind == "param" else module_path(edge.frame)
 
-        def emit(name: str, kind: str, effects: Effects | None = None) -> Step:
+        def emit(name: str, kind: str, effects: SplicedChain | None = None) -> Step:
             nonlocal slot
-            step = Step(name, kind, path, [slot], effects=effects, point=point)
+            step = Step(name, kind, path, [slot], effects=effects, edge=edge)
             if kind == "effect" and effects is not None:
                 step.run = lambda run, tensors: (effects(run, tensors[0]),)
                 self._own(step, effects.modules)
@@ -239,27 +241,27 @@ class Program:
             return step
 
         for name, module in attached.forward:
-            emit(name, "effect", Effects([name], [module], keeps_shape=self.closing.last_size_read > order))
+            emit(name, "effect", SplicedChain([name], [module], keeps_shape=self.opacity.last_size_read > order))
         if self.probed:
-            emit(f"probe({point.name})", "probe").run = partial(_probe, point)
+            emit(f"probe({edge.name})", "probe").run = partial(_probe, edge)
         for name, module in reversed(attached.backward):
-            emit(name, "grad", Effects([name], [module], keeps_shape=True))
+            emit(name, "grad", SplicedChain([name], [module], keeps_shape=True))
         for route in attached.adding:
-            self._targets.append((route, point, slot, self._route_modules(route, point, value, attached.adding)))
+            self._targets.append((route, edge, slot, self._route_modules(route, edge, value, attached.adding)))
         if attached.detached:
-            emit(f"stop({point.name})", "stop").run = lambda run, tensors: (tensors[0].detach(),)
+            emit(f"stop({edge.name})", "stop").run = lambda run, tensors: (tensors[0].detach(),)
         if attached.reading:
-            tap = emit(f"tap({point.name})", "tap")
+            tap = emit(f"tap({edge.name})", "tap")
             for route in attached.reading:
                 self._taps.setdefault(route, []).append(tap)
         return slot
 
-    def _route_modules(self, route: Route, point: Point, value: Value, routes: list[Route]) -> Named:
-        return named(f"route({point.name})[{routes.index(route)}]", self.editing.copies(route, point, value.device))
+    def _route_modules(self, route: Route, edge: Edge, value: TracedValue, routes: list[Route]) -> Named:
+        return named(f"route({edge.name})[{routes.index(route)}]", self.edit_list.copies(route, edge, value.device))
 
     def _link(self) -> None:
         counts: Counter[str] = Counter()
-        for route, point, target, modules in self._targets:
+        for route, edge, target, modules in self._targets:
             taps = self._taps.get(route, [])
             if len(taps) > 1:
                 raise GraphError(
@@ -267,12 +269,12 @@ class Program:
                     f'{taps[0].name[4:-1]} and {taps[1].name[4:-1]}. Name one call, as in "relu#2".'
                 )
             for tap in taps:
-                name = f"route({tap.name[4:-1]} -> {point.name})"
+                name = f"route({tap.name[4:-1]} -> {edge.name})"
                 counts[name] += 1
                 name += f"#{counts[name]}" if counts[name] > 1 else ""
-                effects = Effects.of(modules, False) if modules else None
-                self.links.append(Link(name, route, tap, point, target, effects))
+                effects = SplicedChain.of(modules, False) if modules else None
+                self.links.append(RouteEdge(name, route, tap, edge, target, effects))
 
 
-def _probe(point: Point, run: Run, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return tensors if run.probe is None else (run.probe(point, tensors[0]),)
+def _probe(edge: Edge, run: RunState, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return tensors if run.probe is None else (run.probe(edge, tensors[0]),)

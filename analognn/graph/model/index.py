@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from analognn._torch_private import buffer_store, children_by_name, has_global_hooks, has_hooks, parameter_store
-from analognn.graph.model.weight_swap import Held
+from analognn.graph.model.weight_swap import HeldTensor
 
 
 def join(path: str, name: str) -> str:
@@ -19,7 +19,7 @@ def within(path: str, ancestor: str) -> bool:
     return not ancestor or path == ancestor or path.startswith(ancestor + ".")
 
 
-class Index:
+class ModelIndex:
     """A module that is registered twice goes by its first path; `aliases` has them all."""
 
     def __init__(self, model: nn.Module, replacements: Mapping[str, nn.Module]) -> None:
@@ -28,9 +28,9 @@ class Index:
         self.modules: dict[str, nn.Module] = {}
         self.aliases: dict[str, str] = {}
         self.paths: dict[int, str] = {}
-        self.held: list[Held] = []
-        self._by_tensor: dict[int, Held] = {}
-        self._by_module: dict[int, list[Held]] = {}
+        self.held: list[HeldTensor] = []
+        self._by_tensor: dict[int, HeldTensor] = {}
+        self._by_module: dict[int, list[HeldTensor]] = {}
         for alias, module in model.named_modules(remove_duplicate=False):
             self.aliases[alias] = path = self.paths.setdefault(id(module), alias)
             self.modules[path] = module
@@ -53,7 +53,7 @@ class Index:
                 if not isinstance(tensor, Tensor):
                     continue
                 if (held := self._by_tensor.get(id(tensor))) is None:
-                    held = self._by_tensor[id(tensor)] = Held(kind)
+                    held = self._by_tensor[id(tensor)] = HeldTensor(kind)
                     self.held.append(held)
                 held.names += [join(path, attribute) for path in paths]
                 if first_visit:
@@ -65,7 +65,7 @@ class Index:
         """What runs in that call of the module at `path`: the module, or its replacement."""
         return self.replacements.get(f"{path}#{number}", self.replacements.get(path, self.modules[path]))
 
-    def held_under(self, module: nn.Module, kind: str) -> list[Held]:
+    def held_under(self, module: nn.Module, kind: str) -> list[HeldTensor]:
         found = (held for inner in module.modules() for held in self._by_module.get(id(inner), ()))
         return list(dict.fromkeys(held for held in found if held.kind == kind))
 

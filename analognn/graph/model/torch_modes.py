@@ -13,20 +13,20 @@ from analognn._torch_private import saved_tensor_hook
 _DEVICES = ("cpu", "cuda", "mps")
 
 
-class Ambient(NamedTuple):
+class TorchModes(NamedTuple):
     grad: bool
     autocast: tuple[torch.dtype | None, ...]
 
     @staticmethod
-    def now() -> Ambient:
+    def now() -> TorchModes:
         enabled = torch.is_autocast_enabled
         dtypes = tuple([torch.get_autocast_dtype(device) if enabled(device) else None for device in _DEVICES])
-        return Ambient(torch.is_grad_enabled(), dtypes)
+        return TorchModes(torch.is_grad_enabled(), dtypes)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
         with ExitStack() as stack:
-            for device, wanted, current in zip(_DEVICES, self.autocast, Ambient.now().autocast, strict=True):
+            for device, wanted, current in zip(_DEVICES, self.autocast, TorchModes.now().autocast, strict=True):
                 if wanted != current:
                     stack.enter_context(torch.autocast(device, wanted or current, enabled=wanted is not None))
             stack.enter_context(torch.set_grad_enabled(self.grad))

@@ -14,7 +14,7 @@ _originals: dict[tuple[int, str], Tensor] = {}
 
 
 @dataclass(eq=False, repr=False)
-class Held:
+class HeldTensor:
     """A tensor that modules hold. It is looked up at each use, so it may be moved, loaded or swapped."""
 
     kind: str  # "parameter" or "buffer"; a plain tensor attribute counts as a buffer
@@ -42,7 +42,7 @@ class substituted:
     `torch.func.functional_call` does the same, but finds each owner by name on every call.
     """
 
-    def __init__(self, held: Sequence[Held], values: Iterable[Tensor]) -> None:
+    def __init__(self, held: Sequence[HeldTensor], values: Iterable[Tensor]) -> None:
         self._swaps = [
             (store, attribute, store[attribute], value, (id(owner), attribute))
             for one, value in zip(held, values, strict=True)

@@ -10,16 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from analognn.graph.model.pytree import copy_tree, flatten, unflatten
-from analognn.graph.model.torch_modes import Ambient, outside_inference_mode
+from analognn.graph.model.torch_modes import TorchModes, outside_inference_mode
 
 
-class Example:
+class ExampleCall:
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with outside_inference_mode():
             self._arguments = copy_tree((args, kwargs))
-        self.ambient = Ambient.now()
+        self.modes = TorchModes.now()
         self._flags = {path: module.training for path, module in model.named_modules()}
         self._anchor = _anchor(model)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"modes" if name == "ambient" else name: value for name, value in state.items()})  # format 1
 
     def arguments(self, model: nn.Module) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, moved and cast as the model has been since."""
@@ -37,7 +40,7 @@ class Example:
     @contextmanager
     def as_recorded(self, model: nn.Module) -> Iterator[None]:
         """Put back the training flags and the grad mode of the original call for a while."""
-        with training_flags(model, self._flags), self.ambient.entered():
+        with training_flags(model, self._flags), self.modes.entered():
             yield
 
 

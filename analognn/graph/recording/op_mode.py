@@ -1,4 +1,4 @@
-"""What recording and running a module live have in common: seeing its operations, and finding the products."""
+"""Seeing a module's operations and finding its products, both while it is recorded and while its own code runs."""
 
 from __future__ import annotations
 
@@ -14,23 +14,23 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 
 from analognn._torch_private import outside_mode
 from analognn.graph.errors import display
-from analognn.graph.model.index import Index, within
+from analognn.graph.model.index import ModelIndex, within
 from analognn.graph.model.pytree import flatten
 from analognn.graph.product import Product, Storage
 from analognn.graph.recording import unroll_rnn
 from analognn.graph.recording.find_products import Operands, find_operands, operation_name
 from analognn.graph.recording.provenance import DATA, Origin, TensorMap, derive_origin
-from analognn.graph.recording.trace import Found, Place
+from analognn.graph.recording.trace import Frame, ProductUse
 
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
 _RECURRENT = {*unroll_rnn.KINDS, *(f"{kind}_cell" for kind in unroll_rnn.KINDS)}
 
 
-class Watcher(TorchFunctionMode):
-    def __init__(self, index: Index, place: Place) -> None:
+class ProductFinder(TorchFunctionMode):
+    def __init__(self, index: ModelIndex, frame: Frame) -> None:
         super().__init__()
         self.index = index
-        self.place = place
+        self.frame = frame
         self.origins: TensorMap[Origin] = TensorMap()
         self.paused = False
         self._projection: tuple[Tensor, nn.Module] | None = None
@@ -71,8 +71,8 @@ class Watcher(TorchFunctionMode):
 
     def _attention(self, types: Any, named: dict[str, Any]) -> Any:
         """Run attention with four separate projections, and the last as a call of `out_proj`, which torch skips."""
-        module = self.index.modules.get(self.place.path)
-        is_own = self.place.path not in self.index.replacements
+        module = self.index.modules.get(self.frame.path)
+        is_own = self.frame.path not in self.index.replacements
         if isinstance(module, nn.MultiheadAttention) and is_own and type(module.out_proj).forward is nn.Linear.forward:
             self._projection = named["out_proj_weight"], module.out_proj
         try:
@@ -85,9 +85,9 @@ class Watcher(TorchFunctionMode):
         finally:
             self._projection = None
 
-    def find(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Operands, Found] | None:
+    def find(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Operands, ProductUse] | None:
         operands = find_operands(func, args, kwargs, self.origin)
-        if operands is None or "parametrizations." in self.place.path:
+        if operands is None or "parametrizations." in self.frame.path:
             return None
         origin = self.origin(operands.weight)
         held = origin.parameters[0]
@@ -97,12 +97,12 @@ class Watcher(TorchFunctionMode):
         shape = tuple(operands.weight.shape)
         product = Product(name, shape, operands.groups, operands.transposed, operands.options, storage)
         key = (name, held.name, repr(origin.views), shape, operands.groups, operands.transposed)
-        return operands, Found(key, path, product, origin)
+        return operands, ProductUse(key, path, product, origin)
 
     def _layer_name(self, origin: Origin) -> tuple[str, str]:
         # A tied weight is named after the module that is using it, so each use has its own converters.
         names = origin.parameters[0].names
-        local = [name for name in names if within(name, self.place.path)]
+        local = [name for name in names if within(name, self.frame.path)]
         name = min(local, key=lambda name: name.count(".")) if local else names[0]
         head, parametrized, tail = name.partition("parametrizations.")
         if parametrized:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from analognn.graph.model.weight_swap import Held
+from analognn.graph.model.weight_swap import HeldTensor
 
 T = TypeVar("T")
 View = tuple[str, tuple[Any, ...], int | None]  # a method, its arguments, and which of its results
@@ -36,7 +36,7 @@ class TensorMap(Generic[T]):
 @dataclass(frozen=True)
 class Origin:
     kind: str  # "data", "weight", "buffer" or "constant"
-    parameters: tuple[Held, ...] = ()  # that a weight is computed from, the largest first
+    parameters: tuple[HeldTensor, ...] = ()  # that a weight is computed from, the largest first
     views: tuple[View, ...] | None = None  # if a weight is only a view of its parameter
     batched: bool = False  # a weight repeated for each sample, as a learned initial state is
 
@@ -44,7 +44,7 @@ class Origin:
 DATA, BUFFER, CONSTANT = Origin("data"), Origin("buffer"), Origin("constant")
 
 
-def origin_of(held: Held) -> Origin:
+def origin_of(held: HeldTensor) -> Origin:
     return Origin("weight", (held,), ()) if held.kind == "parameter" else BUFFER
 
 

@@ -11,37 +11,37 @@ from torch import nn
 
 from analognn._torch_private import children_by_name
 from analognn.graph.errors import display
-from analognn.graph.model.index import Index
+from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.pytree import TENSOR, Spec
-from analognn.graph.model.torch_modes import Ambient
-from analognn.graph.model.weight_swap import Held
+from analognn.graph.model.torch_modes import TorchModes
+from analognn.graph.model.weight_swap import HeldTensor
 from analognn.graph.product import Product
 from analognn.graph.recording.provenance import DATA, Origin
 from analognn.kernels import Chain, Elementwise
 
 
 @dataclass(eq=False)
-class Place:
+class Frame:
     """One call of a module, or one loose operation, among the calls that enclose it."""
 
     path: str  # of the module; for an operation, its module's path and its own name
     number: int
-    parent: Place | None = field(repr=False)
+    parent: Frame | None = field(repr=False)
     is_operation: bool = False
 
     @property
     def name(self) -> str:
         return display(self.path) if self.number == 1 and not self.is_operation else f"{self.path}#{self.number}"
 
-    def ancestors(self) -> Iterator[Place]:
-        place = self.parent
-        while place is not None:
-            yield place
-            place = place.parent
+    def ancestors(self) -> Iterator[Frame]:
+        frame = self.parent
+        while frame is not None:
+            yield frame
+            frame = frame.parent
 
 
 @dataclass
-class Found:
+class ProductUse:
     """A product with a weight, as one call met it."""
 
     key: tuple[Any, ...]  # the same for every use of one matrix by one layer, in every recording
@@ -51,30 +51,30 @@ class Found:
 
 
 @dataclass(eq=False, repr=False)
-class Value:
+class TracedValue:
     """One state of a tensor, as one module sees it. A write makes a new value, and so does crossing a call's edge."""
 
-    scope: Scope | None  # None for the network's own inputs and for held tensors
+    call: ModuleCall | None  # None for the network's own inputs and for held tensors
     shape: torch.Size | None = None  # None in a hand-wired network that has not run yet
     dtype: torch.dtype = torch.float32
     device: torch.device | None = None
     requires_grad: bool = True
     origin: Origin = DATA
-    held: Held | None = None
+    held: HeldTensor | None = None
 
 
 @dataclass(eq=False, repr=False)
-class Event(Place):
+class Event(Frame):
     spec: Spec = TENSOR  # of (args, kwargs)
-    inputs: list[Value] = field(default_factory=list)
+    inputs: list[TracedValue] = field(default_factory=list)
     result_spec: Spec = TENSOR
-    outputs: list[Value] = field(default_factory=list)  # the result's tensors, then the inputs written to
+    outputs: list[TracedValue] = field(default_factory=list)  # the result's tensors, then the inputs written to
     results: int = 0  # how many of the outputs are in the result
     writes: list[int] = field(default_factory=list)  # positions among the inputs
     written: list[int] = field(default_factory=list)  # the writes that are outputs without being results
-    ambient: Ambient | None = None  # only where it differs from the network's
+    modes: TorchModes | None = None  # only where it differs from the network's
     unsure: bool = False  # the shapes of the result may depend on the data
-    products: list[Found] = field(default_factory=list)
+    products: list[ProductUse] = field(default_factory=list)
     order: int = 0  # when it ended
 
 
@@ -86,17 +86,17 @@ class Operation(Event):
 
 
 @dataclass(eq=False, repr=False)
-class Scope(Event):
+class ModuleCall(Event):
     """A call of a module."""
 
     module: Any = None
     hooked: bool = True  # called as `module(x)`, not as `module.forward(x)`
     leaf: bool = False
     reason: str | None = None  # why its operations cannot be replayed
-    ports: list[Value] = field(default_factory=list)  # its inputs as it sees them, position by position
-    returned: list[Value] = field(default_factory=list)  # its outputs as it sees them
+    ports: list[TracedValue] = field(default_factory=list)  # its inputs as it sees them, position by position
+    returned: list[TracedValue] = field(default_factory=list)  # its outputs as it sees them
     events: list[Event] = field(default_factory=list)
-    held: dict[Held, None] = field(default_factory=dict)  # the parameters that it read
+    held: dict[HeldTensor, None] = field(default_factory=dict)  # the parameters that it read
     last_size_read: int = -1
     checkpoints: bool = False
 
@@ -109,17 +109,19 @@ class Scope(Event):
         while pending:
             event = pending.pop()
             yield event
-            if isinstance(event, Scope):
+            if isinstance(event, ModuleCall):
                 pending += reversed(event.events)
 
 
 @dataclass(eq=False, repr=False)
 class Trace:
-    index: Index
-    root: Scope
-    crossings: list[tuple[Scope, Scope]] = field(default_factory=list)  # (maker, user) of a tensor that was not passed
-    work: list[tuple[Place, Found | None, int]] = field(default_factory=list)  # multiply-accumulates
-    uses: dict[Held, tuple[str, str]] = field(
+    index: ModelIndex
+    root: ModuleCall
+    crossings: list[tuple[ModuleCall, ModuleCall]] = field(
+        default_factory=list
+    )  # (maker, user) of a tensor that was not passed
+    work: list[tuple[Frame, ProductUse | None, int]] = field(default_factory=list)  # multiply-accumulates
+    uses: dict[HeldTensor, tuple[str, str]] = field(
         default_factory=dict
     )  # weights that met data outside a product: where, how
     foreign: str | None = None  # a module that uses a trainable tensor which is no argument and no parameter
@@ -141,8 +143,8 @@ def is_leaf(module: nn.Module) -> bool:
     return children <= {"parametrizations"} or isinstance(module, nn.MultiheadAttention) or is_sealed(module)
 
 
-def common_scope(first: Scope, second: Scope) -> Scope:
+def common_call(first: ModuleCall, second: ModuleCall) -> ModuleCall:
     around = {first, *first.ancestors()}
-    found = next(scope for scope in (second, *second.ancestors()) if scope in around)
-    assert isinstance(found, Scope)
+    found = next(call for call in (second, *second.ancestors()) if call in around)
+    assert isinstance(found, ModuleCall)
     return found

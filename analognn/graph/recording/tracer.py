@@ -23,24 +23,24 @@ from analognn._torch_private import (
     version,
 )
 from analognn.graph.errors import display, name_node
-from analognn.graph.model.index import Index, join
+from analognn.graph.model.index import ModelIndex, join
 from analognn.graph.model.intercept import intercepted
 from analognn.graph.model.pytree import copy_tree, flatten, foreign_objects, unflatten
 from analognn.graph.model.rng_state import GENERATORS, python_random_state
 from analognn.graph.model.sandbox import Attributes, sandboxed
-from analognn.graph.model.torch_modes import Ambient, outside_checkpoint, outside_inference_mode
+from analognn.graph.model.torch_modes import TorchModes, outside_checkpoint, outside_inference_mode
 from analognn.graph.model.weight_swap import substituted
 from analognn.graph.recording import op_tables
 from analognn.graph.recording.find_products import is_matrix, multiply_accumulates, operation_name
-from analognn.graph.recording.op_mode import Watcher
+from analognn.graph.recording.op_mode import ProductFinder
 from analognn.graph.recording.provenance import DATA, TensorMap, computed, origin_of
 from analognn.graph.recording.trace import (
     Event,
+    ModuleCall,
     Operation,
-    Scope,
     Trace,
-    Value,
-    common_scope,
+    TracedValue,
+    common_call,
     is_builtin,
     is_leaf,
     is_sealed,
@@ -63,7 +63,7 @@ def recording_only() -> Iterator[None]:
         _recording.reset(token)
 
 
-def trace(index: Index, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
+def trace(index: ModelIndex, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
     """Run `index.model` on copies of the arguments, and leave everything as it was."""
     replacing = [inner for replacement in index.replacements.values() for inner in replacement.modules()]
     modules = list(dict.fromkeys([*index.modules.values(), *replacing]))
@@ -82,7 +82,7 @@ def trace(index: Index, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
 
 
 @contextmanager
-def _untransformed(index: Index, arguments: Any) -> Iterator[Any]:
+def _untransformed(index: ModelIndex, arguments: Any) -> Iterator[Any]:
     """Step out of `torch.func`, with plain tensors for the arguments and for what `functional_call` has put in."""
     tensors, spec = flatten(arguments)
     with outside_transforms(), substituted(index.held, [unwrapped(held.get()) for held in index.held]):
@@ -91,21 +91,21 @@ def _untransformed(index: Index, arguments: Any) -> Iterator[Any]:
 
 
 class _Binding(NamedTuple):
-    value: Value
+    value: TracedValue
     version: int
     function: Any  # the custom autograd node that is already accounted for
 
 
-class _Tracer(Watcher):
-    place: Scope
+class _Tracer(ProductFinder):
+    frame: ModuleCall
 
-    def __init__(self, index: Index) -> None:
-        super().__init__(index, Scope("", 0, None))  # stands for the caller
-        self.trace = Trace(index, self.place)
+    def __init__(self, index: ModelIndex) -> None:
+        super().__init__(index, ModuleCall("", 0, None))  # stands for the caller
+        self.trace = Trace(index, self.frame)
         self.bindings: TensorMap[_Binding] = TensorMap()
         self.counts: Counter[str] = Counter()
         self.clock = itertools.count()
-        self.ambient = Ambient.now()
+        self.modes = TorchModes.now()
         self.random_state = python_random_state()
         self.attributes = {id(module): Attributes(module) for module in index.modules.values()}
         self.meddled: str | None = None
@@ -123,8 +123,8 @@ class _Tracer(Watcher):
         watched = [module for module in modules if id(module) in self.index.paths or is_sealed(module)]
         with intercepted(watched, self._on_call), self:
             self.index.model(*args, **kwargs)
-        root = self.place.events[0]
-        assert isinstance(root, Scope)
+        root = self.frame.events[0]
+        assert isinstance(root, ModuleCall)
         root.parent, self.trace.root = None, root
         for module in self.index.modules.values():
             self._check_attributes(module, None)
@@ -132,37 +132,37 @@ class _Tracer(Watcher):
             root.refuse(self.meddled)
         return self.trace
 
-    def _bind(self, tensor: Tensor, scope: Scope | None) -> Value:
+    def _bind(self, tensor: Tensor, call: ModuleCall | None) -> TracedValue:
         shape = None if tensor.is_nested else tensor.shape
-        value = Value(scope, shape, tensor.dtype, tensor.device, tensor.requires_grad, self.origin(tensor))
+        value = TracedValue(call, shape, tensor.dtype, tensor.device, tensor.requires_grad, self.origin(tensor))
         self.bindings[tensor] = _Binding(value, version(tensor), custom_function(tensor))
         return value
 
-    def _read(self, tensor: Tensor) -> Value:
+    def _read(self, tensor: Tensor) -> TracedValue:
         """The value that `tensor` has now, as the current module uses it."""
-        scope, binding = self.place, self.bindings.get(tensor)
+        call, binding = self.frame, self.bindings.get(tensor)
         if binding is None:
-            scope.refuse("uses a tensor that torch did not make from its arguments, parameters or buffers")
+            call.refuse("uses a tensor that torch did not make from its arguments, parameters or buffers")
             if tensor.requires_grad and custom_function(tensor) is None:
-                self.trace.foreign = display(scope.path)
+                self.trace.foreign = display(call.path)
             if isinstance(tensor, nn.Parameter) and is_matrix(tensor):
-                self.trace.unregistered[scope.path] = None
-            self._bind(tensor, scope)
+                self.trace.unregistered[call.path] = None
+            self._bind(tensor, call)
             binding = self.bindings.get(tensor)
             assert binding is not None
             binding = binding._replace(function=None)
         value = binding.value
         if value.held is not None:
             if value.held.kind == "parameter":
-                scope.held[value.held] = None
+                call.held[value.held] = None
             elif tensor.requires_grad:
-                self.trace.foreign = display(scope.path)
+                self.trace.foreign = display(call.path)
             return value
-        maker = value.scope or scope
-        if maker is not scope:
-            self.trace.crossings.append((maker, scope))
+        maker = value.call or call
+        if maker is not call:
+            self.trace.crossings.append((maker, call))
         if version(tensor) != binding.version:
-            common_scope(maker, scope).refuse("writes to a tensor through a view of it")
+            common_call(maker, call).refuse("writes to a tensor through a view of it")
         if (function := custom_function(tensor)) is not None and function is not binding.function:
             name = type(function).__name__.removesuffix("Backward")
             maker.refuse(f"uses the autograd.Function {name}")
@@ -179,17 +179,17 @@ class _Tracer(Watcher):
 
     def _begin(self, event: Event, tensors: list[Tensor]) -> None:
         event.inputs = [self._read(tensor) for tensor in tensors]
-        if (ambient := Ambient.now()) != self.ambient:
-            event.ambient = ambient
+        if (modes := TorchModes.now()) != self.modes:
+            event.modes = modes
         if saved_tensor_hook() is not self.saving_hooks[-1]:
-            self.place.checkpoints |= "checkpoint" in getattr(saved_tensor_hook(), "__module__", "")
+            self.frame.checkpoints |= "checkpoint" in getattr(saved_tensor_hook(), "__module__", "")
 
     def _note_writes(self, event: Event, tensors: list[Tensor], versions: list[int]) -> None:
         event.writes = [i for i, tensor in enumerate(tensors) if version(tensor) != versions[i]]
         if any(_memory(tensors[i]) in self.held_memory for i in event.writes):
-            self.place.refuse("writes to a buffer or a parameter")
+            self.frame.refuse("writes to a buffer or a parameter")
         if len({id(tensors[i]) for i in event.writes}) > 1:
-            self.place.refuse("writes to several tensors at once, which may share memory")
+            self.frame.refuse("writes to several tensors at once, which may share memory")
 
     def _end(self, event: Event, tensors: list[Tensor], result: Any, results: list[Tensor]) -> Any:
         """Give the event its outputs. Returns its result, for the model to go on with."""
@@ -197,30 +197,30 @@ class _Tracer(Watcher):
         aliases: dict[int, Tensor] = {}
         for tensor in results if not self.depth_in_leaf else ():
             known = self.bindings.get(tensor)
-            if known is not None and known.value.scope is not event and id(tensor) not in written:
+            if known is not None and known.value.call is not event and id(tensor) not in written:
                 aliases[id(tensor)] = self._alias(tensor)
         results = [aliases.get(id(tensor), tensor) for tensor in results]
-        values: dict[int, Value] = {}
+        values: dict[int, TracedValue] = {}
         for tensor in (*results, *(tensors[i] for i in event.written)):
             known = self.bindings.get(tensor)
             if known is not None and known.value.held is not None:
                 values[id(tensor)] = known.value
             elif id(tensor) not in values:
-                values[id(tensor)] = self._bind(tensor, self.place)
+                values[id(tensor)] = self._bind(tensor, self.frame)
             event.outputs.append(values[id(tensor)])
         event.results, event.order = len(results), next(self.clock)
-        self.place.events.append(event)
+        self.frame.events.append(event)
         return unflatten(event.result_spec, results) if aliases else result
 
     def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        scope, name = self.place, operation_name(func)
+        call, name = self.frame, operation_name(func)
         if name in op_tables.SIZES:
-            scope.last_size_read = next(self.clock)
+            call.last_size_read = next(self.clock)
         if op_tables.reads_metadata(func, name, args, kwargs):
             return func(*args, **kwargs)
         tensors, spec = flatten((args, kwargs))
         versions = [version(tensor) for tensor in tensors]
-        operation = Operation("", 0, scope, True, spec, func=func, label=name)
+        operation = Operation("", 0, call, True, spec, func=func, label=name)
         self._begin(operation, tensors)
         found = self.find(func, args, kwargs)
         origins = [self.origin(tensor) for tensor in tensors]
@@ -232,27 +232,27 @@ class _Tracer(Watcher):
             operation.products.append(found[1])
             self.origins[result] = DATA
         if work := multiply_accumulates(func, args, kwargs, result):
-            self.trace.work.append((scope, found and found[1], work))
+            self.trace.work.append((call, found and found[1], work))
         if found is None and name not in op_tables.NOT_PRODUCTS and (DATA in origins or not results):
             for tensor, origin in zip(tensors, origins, strict=True):
                 if origin.parameters and is_matrix(tensor):
-                    self.trace.uses.setdefault(origin.parameters[0], (scope.path, name))
+                    self.trace.uses.setdefault(origin.parameters[0], (call.path, name))
         if not tensors and not results:
             return result
         if len(results) > 1:
-            scope.last_size_read = next(self.clock)  # how many there are may follow from a size
+            call.last_size_read = next(self.clock)  # how many there are may follow from a size
         operation.unsure = op_tables.shape_depends_on_values(name, tensors, args)
         if (reason := op_tables.why_not_replayable(func, name, result, bool(results or operation.writes))) is not None:
-            scope.refuse(reason)
+            call.refuse(reason)
             operation.unsure = True
         elif not results and not operation.writes:
             operation.answer, operation.unsure = result, True
         if any(isinstance(thing, GENERATORS) for thing in foreign_objects(spec)):
-            scope.refuse("draws from a generator of its own")
+            call.refuse("draws from a generator of its own")
         operation.written = [i for i in operation.writes if id(tensors[i]) not in map(id, results)][:1]
         # A loose `F.relu` must not be taken for a call of a child named "relu".
-        clash = scope.module is not None and name in children_by_name(scope.module)
-        operation.path = join(scope.path, name + "_op" * clash)
+        clash = call.module is not None and name in children_by_name(call.module)
+        operation.path = join(call.path, name + "_op" * clash)
         operation.number = self._count(operation.path)
         return self._end(operation, tensors, result, results)
 
@@ -270,10 +270,10 @@ class _Tracer(Watcher):
         running = self.index.running(path, number := self._count(path))
         with self.pause():
             tensors, spec = flatten((args, kwargs))
-            scope = Scope(path, number, self.place, False, spec, module=running)
-            scope.hooked = running is not module or proceed.__name__ == "with_hooks"
+            call = ModuleCall(path, number, self.frame, False, spec, module=running)
+            call.hooked = running is not module or proceed.__name__ == "with_hooks"
             versions = [version(tensor) for tensor in tensors]
-            outside = self._enter(scope, module, tensors)
+            outside = self._enter(call, module, tensors)
         try:
             if running is not module:
                 self.replacing.add(path)
@@ -281,103 +281,98 @@ class _Tracer(Watcher):
             if is_sealed(running):
                 with self.pause():
                     result = proceed(*args, **kwargs)
-                    self._adopt(scope, result)
+                    self._adopt(call, result)
             else:
                 result = proceed(*args, **kwargs)
             with self.pause():
-                results, scope.result_spec = flatten(result)
-                self._leave(scope, module, tensors, versions, results)
+                results, call.result_spec = flatten(result)
+                self._leave(call, module, tensors, versions, results)
         except Exception as error:
-            name_node(error, scope.name)
+            name_node(error, call.name)
             raise
         finally:
             self.replacing.discard(path)
             self.saving_hooks.pop()
-            self.depth_in_leaf -= scope.leaf
-            self.place = scope.parent  # type: ignore[assignment]
+            self.depth_in_leaf -= call.leaf
+            self.frame = call.parent  # type: ignore[assignment]
         with self.pause():
-            self._note_writes(scope, tensors, versions)
+            self._note_writes(call, tensors, versions)
             if flatten((args, kwargs))[1] != spec:
-                self.place.refuse(f'passes a list or dict that "{scope.name}" changes')
+                self.frame.refuse(f'passes a list or dict that "{call.name}" changes')
             # An input that was written through a view goes back to its outdated binding, which tells if it is read.
             for tensor, binding in zip(tensors, outside, strict=True):
                 self.bindings[tensor] = binding
-            return self._end(scope, tensors, result, results)
+            return self._end(call, tensors, result, results)
 
-    def _enter(self, scope: Scope, module: nn.Module, tensors: list[Tensor]) -> list[_Binding]:
-        self._begin(scope, tensors)
+    def _enter(self, call: ModuleCall, module: nn.Module, tensors: list[Tensor]) -> list[_Binding]:
+        self._begin(call, tensors)
         self._check_randomness()
         self._check_attributes(module, None)
         outside = [self.bindings.get(tensor) for tensor in tensors]
-        running = scope.module
-        is_root = self.place.number == 0
+        running = call.module
+        is_root = self.frame.number == 0
         traceable_root = is_root and not is_builtin(running) and not is_sealed(running)
-        scope.leaf = running is not module or (is_leaf(running) and not traceable_root)
-        if scope.hooked and not scope.leaf and (has_hooks(running) or has_global_hooks()):
-            scope.refuse("has hooks")
+        call.leaf = running is not module or (is_leaf(running) and not traceable_root)
+        if call.hooked and not call.leaf and (has_hooks(running) or has_global_hooks()):
+            call.refuse("has hooks")
         if any(isinstance(value, GENERATORS) for value in vars(running).values()):
-            scope.refuse("draws from a generator of its own")
-            scope.unsure = True
-        ports: dict[int, Value] = {}
+            call.refuse("draws from a generator of its own")
+            call.unsure = True
+        ports: dict[int, TracedValue] = {}
         for tensor in tensors:
             if id(tensor) not in ports:
-                ports[id(tensor)] = self._bind(tensor, scope)
-            scope.ports.append(ports[id(tensor)])
-        self.place = scope
+                ports[id(tensor)] = self._bind(tensor, call)
+            call.ports.append(ports[id(tensor)])
+        self.frame = call
         self.saving_hooks.append(saved_tensor_hook())
-        self.depth_in_leaf += scope.leaf
+        self.depth_in_leaf += call.leaf
         return [binding for binding in outside if binding is not None]
 
-    def _adopt(self, scope: Scope, result: Any) -> None:
+    def _adopt(self, call: ModuleCall, result: Any) -> None:
         """Account for a module that ran unwatched."""
         tensors = flatten(result)[0]
         for tensor in tensors:
             if self.bindings.get(tensor) is None:
-                self._bind(tensor, scope)
-        if isinstance(scope.module, torch.jit.ScriptModule):
-            scope.refuse("is TorchScript")
-            for held in self.index.held_under(scope.module, "parameter"):
+                self._bind(tensor, call)
+        if isinstance(call.module, torch.jit.ScriptModule):
+            call.refuse("is TorchScript")
+            for held in self.index.held_under(call.module, "parameter"):
                 if is_matrix(held.get()):
-                    self.trace.uses.setdefault(held, (scope.path, "TorchScript"))
-        elif not getattr(scope.module, "is_hardware", False) and len(tensors) == len(scope.ports) == 1:
-            self.origins[tensors[0]] = computed(scope.ports[0].origin)  # an effect on a weight gives a weight
+                    self.trace.uses.setdefault(held, (call.path, "TorchScript"))
+        elif not getattr(call.module, "is_hardware", False) and len(tensors) == len(call.ports) == 1:
+            self.origins[tensors[0]] = computed(call.ports[0].origin)  # an effect on a weight gives a weight
 
     def _leave(
-        self, scope: Scope, module: nn.Module, tensors: list[Tensor], versions: list[int], results: list[Tensor]
+        self, call: ModuleCall, module: nn.Module, tensors: list[Tensor], versions: list[int], results: list[Tensor]
     ) -> None:
         self._check_randomness()
-        self._check_attributes(module, scope)
-        scope.returned = [self._read(tensor) for tensor in results]
+        self._check_attributes(module, call)
+        call.returned = [self._read(tensor) for tensor in results]
         seen = set(map(id, results))
         for i, tensor in enumerate(tensors):
             binding = self.bindings.get(tensor)
             if binding is not None and versions[i] != binding.version == version(tensor) and id(tensor) not in seen:
-                scope.written.append(i)
-                scope.returned.append(self._read(tensor))
+                call.written.append(i)
+                call.returned.append(self._read(tensor))
                 seen.add(id(tensor))
-        scope.unsure |= any(event.unsure for event in scope.events)
-        if (
-            scope.leaf
-            and is_builtin(scope.module)
-            and not has_hooks(scope.module)
-            and not children_by_name(scope.module)
-        ):
-            scope.reason, scope.unsure = None, False  # batch normalisation counts its calls, but holds no surprise
+        call.unsure |= any(event.unsure for event in call.events)
+        if call.leaf and is_builtin(call.module) and not has_hooks(call.module) and not children_by_name(call.module):
+            call.reason, call.unsure = None, False  # batch normalisation counts its calls, but holds no surprise
 
     def _check_randomness(self) -> None:
         if (state := python_random_state()) != self.random_state:
             self.random_state = state
-            self.place.refuse("draws from Python's or NumPy's generator")
-            self.place.unsure = True
+            self.frame.refuse("draws from Python's or NumPy's generator")
+            self.frame.unsure = True
 
-    def _check_attributes(self, module: nn.Module, scope: Scope | None) -> None:
-        """Whether `module` changed since it was last looked at: during its own call `scope`, or else outside it."""
+    def _check_attributes(self, module: nn.Module, call: ModuleCall | None) -> None:
+        """Whether `module` changed since it was last looked at: during its own `call`, or else outside it."""
         now = Attributes(module)
         name = self.attributes[id(module)].first_change(now)
         self.attributes[id(module)] = now
-        if name is not None and scope is not None:
-            scope.refuse(f'sets its attribute "{name}"')
-            scope.unsure = True
+        if name is not None and call is not None:
+            call.refuse(f'sets its attribute "{name}"')
+            call.unsure = True
         elif name is not None:
             self.meddled = self.meddled or f'sets "{join(self.index.paths[id(module)], name)}" while it runs'
 

@@ -14,7 +14,7 @@ from analognn._torch_private import transform_depth
 from analognn.graph.errors import GraphError, name_node, quoted
 from analognn.graph.model.pytree import Spec, is_signal, unflatten
 from analognn.graph.product import Reports, collecting_reports
-from analognn.graph.runtime.run_state import Run
+from analognn.graph.runtime.run_state import RunState
 from analognn.graph.runtime.splices import Tap
 from analognn.kernels import stream_id
 
@@ -48,13 +48,13 @@ class Call:
 
 
 @dataclass
-class Ruled:
+class RuleRunner:
     name: str
     rule: Callable[[Any, Call], Any]
     module: nn.Module | None
 
     def __call__(
-        self, run: Run, forward: Forward, digital: Forward, inputs: Sequence[Tensor], params: Mapping[str, Tensor]
+        self, run: RunState, forward: Forward, digital: Forward, inputs: Sequence[Tensor], params: Mapping[str, Tensor]
     ) -> tuple[list[Tensor], Spec]:
         if not torch.is_grad_enabled():
             return forward(inputs, params)
@@ -73,8 +73,8 @@ class Ruled:
         state.count = len(floating)
         signals = [x for x in inputs if is_signal(x.dtype)]
         state.inputs = [None if is_signal(x.dtype) else x for x in inputs]
-        ruled = _Rule.apply(state, *floating, *signals, *params.values()) if floating else ()
-        return _filled(state.outputs, ruled), state.spec
+        results = _Rule.apply(state, *floating, *signals, *params.values()) if floating else ()
+        return _filled(state.outputs, results), state.spec
 
 
 def _filled(gaps: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -101,8 +101,8 @@ def _as_used(module: nn.Module | None, params: Mapping[str, Tensor], reports: Re
 
 @dataclass
 class _State:
-    ruled: Ruled
-    run: Run
+    runner: RuleRunner
+    run: RunState
     digital: Forward
     inputs: list[Any]
     names: list[str]
@@ -117,7 +117,7 @@ class _State:
         return [None if name in self.overridden else grad]
 
     def backward(self, saved: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        name, first_param = self.ruled.name, len(saved) - len(self.names)
+        name, first_param = self.runner.name, len(saved) - len(self.names)
         if torch.is_grad_enabled() and not self.transformed:
             raise GraphError(f'The rule of "{name}" has no second derivative. Call backward without create_graph.')
         saved = [tensor.detach() for tensor in saved]
@@ -125,10 +125,10 @@ class _State:
         params = dict(zip(self.names, saved[first_param:], strict=True))
         given = tuple(torch.zeros_like(y) if g is None else g for g, y in zip(grads, outputs, strict=True))
         output = unflatten(self.spec, _filled(self.outputs, outputs))
-        call = Call(tuple(inputs), output, params | self.used, self.ruled.module, self._digital)
+        call = Call(tuple(inputs), output, params | self.used, self.runner.module, self._digital)
         try:
-            with self.run.scope(stream_id(f"rule({name})")):
-                answer = self.ruled.rule(given[0] if len(given) == 1 else given, call)
+            with self.run.noise_scope(stream_id(f"rule({name})")):
+                answer = self.runner.rule(given[0] if len(given) == 1 else given, call)
         except Exception as error:
             name_node(error, name)
             raise

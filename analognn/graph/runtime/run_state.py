@@ -16,9 +16,9 @@ from analognn.graph.model.pytree import TENSOR, Spec
 from analognn.kernels import derive, noise_scope
 
 if TYPE_CHECKING:
-    from analognn.graph.edit.sites import Point
+    from analognn.graph.edit.sites import Edge
 
-Probe = Callable[["Point", Tensor], Tensor]
+Probe = Callable[["Edge", Tensor], Tensor]
 
 _fixed_key: ContextVar[int | None] = ContextVar("noise_key", default=None)
 # Which fixed key stood in for which draw. `checkpoint` repeats the draw in the backward pass, by when the
@@ -73,7 +73,7 @@ def draw_key(noisy: bool) -> int | None:
     return derive(drawn, rank) if rank else drawn
 
 
-class Run:
+class RunState:
     """Nothing about a call is kept on modules, so several forward passes may precede a backward pass."""
 
     __slots__ = ("key", "observer", "probe", "result_spec", "spec", "uses")
@@ -86,7 +86,7 @@ class Run:
         self.result_spec: Spec = TENSOR
         self.uses: dict[object, int] = {}
 
-    def scope(self, stream: int) -> AbstractContextManager[None]:
+    def noise_scope(self, stream: int) -> AbstractContextManager[None]:
         return nullcontext() if self.key is None else noise_scope(derive(self.key, stream))
 
     def keys(self, streams: list[int]) -> list[int] | None:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from analognn.graph.errors import GraphError, name_node
-from analognn.graph.runtime.run_state import Run
+from analognn.graph.runtime.run_state import RunState
 from analognn.kernels import Chain, fusible, stream_id
 
 
-class Effects:
+class SplicedChain:
     """Modules that run one after another, each on its own stream of noise."""
 
     def __init__(self, names: Sequence[str], modules: Sequence[nn.Module], keeps_shape: bool) -> None:
@@ -23,13 +23,15 @@ class Effects:
         self._streams = [stream_id(name.rpartition(" ")[0]) for name in names]
 
     @staticmethod
-    def of(named: Sequence[tuple[str, nn.Module]], keeps_shape: bool) -> Effects:
-        return Effects([name for name, _ in named], [module for _, module in named], keeps_shape)
+    def of(named: Sequence[tuple[str, nn.Module]], keeps_shape: bool) -> SplicedChain:
+        return SplicedChain([name for name, _ in named], [module for _, module in named], keeps_shape)
 
-    def __add__(self, other: Effects) -> Effects:
-        return Effects(self.names + other.names, self.modules + other.modules, self.keeps_shape or other.keeps_shape)
+    def __add__(self, other: SplicedChain) -> SplicedChain:
+        return SplicedChain(
+            self.names + other.names, self.modules + other.modules, self.keeps_shape or other.keeps_shape
+        )
 
-    def __call__(self, run: Run, x: Tensor) -> Tensor:
+    def __call__(self, run: RunState, x: Tensor) -> Tensor:
         try:
             # Someone else's module may write to its input, which is a parameter or has other readers.
             y = self.chain.run(x if self.fusible else x.clone(), run.keys(self._streams))
@@ -65,7 +67,7 @@ class Tap(torch.autograd.Function):
         return None, *([None] * ctx.count if grad is None else ctx.function(grad))
 
 
-def with_gradient_effects(effects: Effects, run: Run, x: Tensor) -> Tensor:
+def with_gradient_effects(effects: SplicedChain, run: RunState, x: Tensor) -> Tensor:
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x
     return Tap.apply(lambda grad: [effects(run, grad.to_dense() if grad.is_sparse else grad)], x)

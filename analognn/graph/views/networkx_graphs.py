@@ -35,8 +35,8 @@ def _attributes(step: Step) -> dict[str, Any]:
     attributes: dict[str, Any] = {"kind": step.kind, "path": step.path, "label": label, "module": module}
     if step.node is not None:
         attributes |= {"hardware": hardware_of(step), "opaque": step.node.reason}
-    if step.point is not None:
-        attributes["site"] = step.point.name
+    if step.edge is not None:
+        attributes["site"] = step.edge.name
     return attributes
 
 
@@ -80,8 +80,8 @@ def backward_graph(plan: Plan) -> nx.MultiDiGraph[str]:
             label = back.kind if modules is None else ", ".join(map(describe, modules))
             path = back.step.path if back.link is None else plan.program.slots[back.link.target].step.path
             attributes = {"kind": back.kind, "path": path, "label": label, "module": modules}
-        elif back.step.node is not None and (ruled := back.step.node.ruled) is not None:
-            attributes |= {"rule": ruled.rule, "label": describe(ruled.rule)}
+        elif back.step.node is not None and (runner := back.step.node.runner) is not None:
+            attributes |= {"rule": runner.rule, "label": describe(runner.rule)}
         graph.add_node(back.name, **attributes)
         for position, (source, slot) in enumerate(zip(back.sources, back.slots, strict=True)):
             if source is not None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from analognn.graph.engines.plan import Plan
 from analognn.graph.lower.program import Step
-from analognn.graph.runtime.splices import Effects
+from analognn.graph.runtime.splices import SplicedChain
 from analognn.graph.views.networkx_graphs import describe
 from analognn.kernels import Chain, Elementwise
 
@@ -46,11 +46,11 @@ def _slots(slots: Sequence[int]) -> str:
     return ", ".join(f"%{slot}" for slot in slots)
 
 
-def _line(steps: list[Step], inputs: list[int], outputs: list[int], effects: Effects | None) -> str:
+def _line(steps: list[Step], inputs: list[int], outputs: list[int], effects: SplicedChain | None) -> str:
     step, chain = steps[0], None if effects is None else effects.chain
     if step.held is not None:
         return f"{_slots(outputs)} = {step.name}"
-    sites = dict.fromkeys(one.point.name for one in steps if one.point is not None)
+    sites = dict.fromkeys(one.edge.name for one in steps if one.edge is not None)
     name = (
         step.name if chain is None else " + ".join(f"grad({site})" if step.kind == "grad" else site for site in sites)
     )
@@ -60,7 +60,7 @@ def _line(steps: list[Step], inputs: list[int], outputs: list[int], effects: Eff
     if (node := step.node) is None:
         return line
     notes = [f"opaque: {node.reason}"] if node.reason else []
-    notes += [f"backward: {describe(node.ruled.rule)}"] if node.ruled else []
+    notes += [f"backward: {describe(node.runner.rule)}"] if node.runner else []
     line = "  ".join([line, *([type(node.module).__name__] if node.module is not None else []), *notes])
     for layer in node.layers:
         line += f"\n{layer.name} on {type(layer.hardware).__name__}"

@@ -9,11 +9,11 @@ from torch import nn
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edit_list import module_path
 from analognn.graph.edit.kinds import Detach, Route, Rule, Splice
-from analognn.graph.edit.sites import Point
+from analognn.graph.edit.sites import Edge
 from analognn.graph.engines.plan import Plan
 from analognn.graph.errors import display
 from analognn.graph.lower.program import Program
-from analognn.graph.recording.trace import Scope
+from analognn.graph.recording.trace import ModuleCall
 from analognn.graph.views.networkx_graphs import describe, hardware_of
 
 
@@ -35,18 +35,18 @@ def summarise(plan: Plan) -> Summary:
     edits: dict[str, dict[str, None]] = defaultdict(dict)
     notes: dict[str, dict[str, None]] = defaultdict(dict)
     applied = _note_edits(program, edits)
-    for scope in trace.root.walk():
-        if isinstance(scope, Scope) and scope in program.points.entering:
-            row, reason = display(scope.path), program.closing.reasons.get(scope)
+    for call in trace.root.walk():
+        if isinstance(call, ModuleCall) and call in program.edge_table.entering:
+            row, reason = display(call.path), program.opacity.reasons.get(call)
             if reason:
                 notes[row][f"opaque: {reason}"] = None
-            if scope.module is not trace.index.modules[scope.path]:
-                notes[row][f"replaces {type(trace.index.modules[scope.path]).__name__}"] = None
-            if getattr(scope.module, "is_hardware", False):
+            if call.module is not trace.index.modules[call.path]:
+                notes[row][f"replaces {type(trace.index.modules[call.path]).__name__}"] = None
+            if getattr(call.module, "is_hardware", False):
                 notes[row]["runs on its own device"] = None
-            if scope.leaf or reason or row in edits:
-                kinds[row] = type(scope.module).__name__
-        for found in scope.products:
+            if call.leaf or reason or row in edits:
+                kinds[row] = type(call.module).__name__
+        for found in call.products:
             kinds.setdefault(found.product.name, "product")
     for step in program.steps:
         chips.update({name: type(hardware).__name__ for name, hardware in hardware_of(step).items()})
@@ -60,7 +60,7 @@ def summarise(plan: Plan) -> Summary:
     share = analog / total if total else 0.0
     shown = f"{min(share, 0.999):.1%}" if analog < total else f"{share:.1%}"  # never round up to all
     lines.append(f"Analog multiply-accumulates: {shown} ({analog:,} of {total:,} for the recorded input).")
-    idle = (edit for edit in program.editing.edits if isinstance(edit, Splice | Detach | Route | Rule))
+    idle = (edit for edit in program.edit_list.edits if isinstance(edit, Splice | Detach | Route | Rule))
     lines += [f"{edit.text} meets nothing in this recording." for edit in idle if edit not in applied]
     if plan.why_stepwise is not None:
         lines.append(f"Runs on the stepwise engine, because {plan.why_stepwise}.")
@@ -71,46 +71,48 @@ def summarise(plan: Plan) -> Summary:
 
 def _note_edits(program: Program, edits: dict[str, dict[str, None]]) -> set[object]:
     applied: set[object] = set()
-    for _, point in program.points:
-        row, where = _row(point)
-        for edit in program.editing.near(point.place.path):
-            if isinstance(edit, Splice | Detach | Route) and edit.edges.covers(point):
+    for _, edge in program.edge_table:
+        row, where = _row(edge)
+        for edit in program.edit_list.near(edge.frame.path):
+            if isinstance(edit, Splice | Detach | Route) and edit.edges.covers(edge):
                 applied.add(edit)
-                what = ", ".join(describe(added.module) for added in edit.added.get(point.key, ()))
+                what = ", ".join(describe(added.module) for added in edit.added.get(edge.key, ()))
                 if isinstance(edit, Route):
                     what = f"route from {edit.source.text} {what}".rstrip()
                 gradient = not isinstance(edit, Splice) or edit.edges.backward
                 edits[row][f"{'grad ' * gradient}{where}: {what or 'detached'}"] = None
-    for event in program.points.entering:
-        rules = [e for e in program.editing.near(event.path) if isinstance(e, Rule) and e.selection.matches(event)]
+    for event in program.edge_table.entering:
+        rules = [e for e in program.edit_list.near(event.path) if isinstance(e, Rule) and e.selection.matches(event)]
         applied.update(rules[-1:])
-        if rules and (ruled := program.editing.rule_for(event, getattr(event, "module", None), None)) is not None:
-            edits[event.name if event.is_operation else display(event.path)][f"backward: {describe(ruled.rule)}"] = None
+        if rules and (runner := program.edit_list.rule_for(event, getattr(event, "module", None), None)) is not None:
+            edits[event.name if event.is_operation else display(event.path)][f"backward: {describe(runner.rule)}"] = (
+                None
+            )
     return applied
 
 
-def _row(point: Point) -> tuple[str, str]:
-    place = point.place
-    if point.kind == "param":
-        path, _, name = place.path.rpartition(".")
+def _row(edge: Edge) -> tuple[str, str]:
+    frame = edge.frame
+    if edge.kind == "param":
+        path, _, name = frame.path.rpartition(".")
         return display(path), name
-    where = f"from {point.producers[-1].name}" if point.kind == "between" else point.kind
-    if place.is_operation:
-        return place.name, where
-    return display(module_path(place)), where + (f" #{place.number}" if place.number > 1 else "")
+    where = f"from {edge.producers[-1].name}" if edge.kind == "between" else edge.kind
+    if frame.is_operation:
+        return frame.name, where
+    return display(module_path(frame)), where + (f" #{frame.number}" if frame.number > 1 else "")
 
 
 def _note_digital_work(program: Program, notes: dict[str, dict[str, None]]) -> tuple[int, int]:
-    conversions = program.editing.of(Conversion)
+    conversions = program.edit_list.of(Conversion)
     analog = total = 0
-    for place, found, count in program.trace.work:
+    for frame, found, count in program.trace.work:
         total += count
-        if found is not None and any(conversion.covers(found.path, place) for conversion in conversions):
+        if found is not None and any(conversion.covers(found.path, frame) for conversion in conversions):
             analog += count
         elif found is None:
-            notes[display(place.path)]["digital: a product without a plain weight matrix"] = None
+            notes[display(frame.path)]["digital: a product without a plain weight matrix"] = None
         else:
-            skipped = any(conversion.skips(found.path, place) for conversion in conversions)
+            skipped = any(conversion.skips(found.path, frame) for conversion in conversions)
             why = "skipped" if skipped else "outside only=" if conversions else "not converted"
             notes[found.product.name][f"digital: {why}"] = None
     for held, (path, operation) in program.trace.uses.items():

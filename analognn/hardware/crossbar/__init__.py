@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.crossbar.devices import PCM, Device
 from analognn.hardware.crossbar.effects import IRDrop, ReadNoise
 from analognn.hardware.crossbar.layer import CrossbarLayer

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from analognn._torch_private import active_ddp, direct_apply, in_backward, is_plain_eager
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware import after_step
 from analognn.hardware.functorch_support import on_plain_tensors
 from analognn.hardware.statistics import TINY, clipping_pressure, spread, wide

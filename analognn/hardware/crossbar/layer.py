@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware import after_step
 from analognn.hardware.crossbar.effects import IRDrop, Magnitude, Normalize, ReadNoise, Rescale
 from analognn.hardware.crossbar.input_range import InputRange

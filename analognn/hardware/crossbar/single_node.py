@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.nn.functional import linear
 
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.dense import tile_gradients
 from analognn.hardware.statistics import TINY
 from analognn.hardware.tiles import cut, parts

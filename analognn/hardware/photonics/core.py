@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.layer import ProgrammedLayer
 from analognn.hardware.photonics.detector import Receiver
 from analognn.kernels import straight_through

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.description import setting
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.hardware.photonics import clements

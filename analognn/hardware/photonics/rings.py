@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.description import setting
 from analognn.hardware.photonics.core import PhotonicLayer, Transfer, converter, finite, sample_axes, working_dtype
 from analognn.hardware.photonics.detector import Receiver

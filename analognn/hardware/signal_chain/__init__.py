@@ -10,7 +10,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from analognn.graph.product import Product
+from analognn.graph import Product
 from analognn.hardware.dense import tile_gradients
 from analognn.hardware.description import Description, setting
 from analognn.hardware.layer import ChipLayer

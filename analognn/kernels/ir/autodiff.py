@@ -8,18 +8,18 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from analognn.kernels.ir.expr import Node, ordered, where
+from analognn.kernels.ir.expr import Expr, ordered, where
 
 # A rule takes (gradient, result, *arguments) and gives each argument's gradient. None is zero.
-Rule = Callable[..., Sequence[Node | None]]
+Rule = Callable[..., Sequence[Expr | None]]
 
 
-def _sign(x: Node) -> Node:
+def _sign(x: Expr) -> Expr:
     # From comparisons, which a mask can hold, so that the backward pass does not need x.
     return (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
-def _maximum(g: Node, y: Node, a: Node, b: Node) -> Sequence[Node]:
+def _maximum(g: Expr, y: Expr, a: Expr, b: Expr) -> Sequence[Expr]:
     shared = where(a.eq(b), g * 0.5, g)
     return where(a < b, 0, shared), where(a > b, 0, shared)
 
@@ -34,23 +34,23 @@ def _clamp_passes_ties() -> bool:
     return bool(y.grad_fn(torch.ones_like(x)) == 1)  # type: ignore[operator]
 
 
-def _is_number(bound: Node) -> bool:
+def _is_number(bound: Expr) -> bool:
     return bound.op in ("number", "const")
 
 
-def _clamp_min(g: Node, y: Node, x: Node, low: Node) -> Sequence[Node | None]:
+def _clamp_min(g: Expr, y: Expr, x: Expr, low: Expr) -> Sequence[Expr | None]:
     if _clamp_passes_ties():
         return where(x >= low, g, 0), where(x < low, g, 0)
     return (where(x > low, g, 0), None) if _is_number(low) else _maximum(g, y, x, low)
 
 
-def _clamp_max(g: Node, y: Node, x: Node, high: Node) -> Sequence[Node | None]:
+def _clamp_max(g: Expr, y: Expr, x: Expr, high: Expr) -> Sequence[Expr | None]:
     if _clamp_passes_ties():
         return where(x <= high, g, 0), where(x > high, g, 0)
     return (where(x < high, g, 0), None) if _is_number(high) else _maximum(g, y, high, x)
 
 
-def _clamp(g: Node, y: Node, x: Node, low: Node, high: Node) -> Sequence[Node | None]:
+def _clamp(g: Expr, y: Expr, x: Expr, low: Expr, high: Expr) -> Sequence[Expr | None]:
     under, over = (x < low) & (low <= high), (x > high) | (high < low)
     if _clamp_passes_ties():
         return where((x >= low) & (x <= high), g, 0), where(under & low.ne(high), g, 0), where(over, g, 0)
@@ -64,14 +64,14 @@ def _clamp(g: Node, y: Node, x: Node, low: Node, high: Node) -> Sequence[Node | 
     )
 
 
-def _pow(g: Node, y: Node, a: Node, b: Node) -> Sequence[Node]:
+def _pow(g: Expr, y: Expr, a: Expr, b: Expr) -> Sequence[Expr]:
     return (
         where(b.eq(0), 0, g * (b * a.apply("pow", b - 1))),
         g * where(a.eq(0) & (b >= 0), 0, y * a.apply("log")),
     )
 
 
-def _flat(g: Node, y: Node, x: Node) -> Sequence[None]:
+def _flat(g: Expr, y: Expr, x: Expr) -> Sequence[None]:
     return (None,)
 
 
@@ -109,13 +109,13 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def _gradient_edges(node: Node) -> tuple[Node, ...]:
+def _gradient_edges(node: Expr) -> tuple[Expr, ...]:
     if not node.dtype.is_floating_point or node.op in ("detach", "bitcast"):
         return ()
     return node.args[1:] if node.op == "through" else node.args
 
 
-def gradients(output: Node, seed: Node, sources: Sequence[Node]) -> dict[Node, Node]:
+def gradients(output: Expr, seed: Expr, sources: Sequence[Expr]) -> dict[Expr, Expr]:
     """The gradient of each source that autograd would reach from `output`, whose own gradient is `seed`."""
     nodes = ordered([output], _gradient_edges)
     live = set(sources).intersection(nodes)

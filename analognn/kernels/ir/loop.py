@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from analognn.kernels.ir.expr import FLOAT, INT, Node, leaf, ordered, rewrite, where
+from analognn.kernels.ir.expr import FLOAT, INT, Expr, leaf, ordered, rewrite, where
 from analognn.kernels.ir.float32_math import APPROXIMATIONS
 from analognn.kernels.ir.random_bits import DISTRIBUTIONS, random_bits
 
@@ -29,32 +29,32 @@ Prepare = Callable[[Sequence[Tensor]], Launch]
 class Loop(NamedTuple):
     dtype: torch.dtype
     inputs: tuple[
-        Node, ...
+        Expr, ...
     ]  # leaves, one for each tensor that is read; an int32 one, here or below, is a mask of bytes
-    outputs: tuple[Node, ...]
-    scalars: frozenset[Node]  # the inputs that have no dimensions
+    outputs: tuple[Expr, ...]
+    scalars: frozenset[Expr]  # the inputs that have no dimensions
     numbers: int
     keys: int
 
-    def lowered(self) -> tuple[list[Node], list[Node]]:
+    def lowered(self) -> tuple[list[Expr], list[Expr]]:
         """The machine operations in running order, and the outputs among them."""
         outputs = rewrite(self.outputs, _lower)
         return ordered(reversed(outputs)), outputs  # a mask first, so that its conditions need not be kept
 
 
-def _maximum(a: Node, b: Node) -> Node:
+def _maximum(a: Expr, b: Expr) -> Expr:
     return where(b.ne(b), b, where(a < b, b, a)) if a.dtype.is_floating_point else where(a < b, b, a)
 
 
-def _minimum(a: Node, b: Node) -> Node:
+def _minimum(a: Expr, b: Expr) -> Expr:
     return where(b.ne(b), b, where(b < a, b, a)) if a.dtype.is_floating_point else where(b < a, b, a)
 
 
-def _elementary(op: str, *args: Node) -> Node:
+def _elementary(op: str, *args: Expr) -> Expr:
     return APPROXIMATIONS[op](*args) if args[0].dtype == FLOAT else args[0].apply(op, *args[1:])
 
 
-_COMPOSITES: dict[str, Callable[..., Node]] = {
+_COMPOSITES: dict[str, Callable[..., Expr]] = {
     "detach": lambda x: x,
     "through": lambda value, surrogate: value,
     "maximum": _maximum,
@@ -68,7 +68,7 @@ _COMPOSITES: dict[str, Callable[..., Node]] = {
 }
 
 
-def _lower(node: Node) -> Node | None:
+def _lower(node: Expr) -> Expr | None:
     if node.op == "noise":
         kind, slot = node.value
         bits = random_bits(INDEX, leaf("key", INT, (slot, 0)), leaf("key", INT, (slot, 1)))

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from analognn.kernels.ir.expr import Node
+from analognn.kernels.ir.expr import Expr
 
-T = TypeVar("T", Tensor, Node)
+T = TypeVar("T", Tensor, Expr)
 
 # Highest power first. log2(1 + f) / f for f in [sqrt(1/2) - 1, sqrt(2) - 1]; the logarithm is within 2.5e-6.
 _LOG2 = (-0.205298295, 0.322085496, -0.367703982, 0.479324359, -0.721122539, 1.44271577)

@@ -13,10 +13,10 @@ from analognn._torch_private import outside_compiler
 from analognn.kernels.guards import Guard, compiled
 from analognn.kernels.runtime.fused_group import group
 from analognn.kernels.runtime.members import Item, names_taken
-from analognn.kernels.runtime.unfused import Call
+from analognn.kernels.runtime.unfused import ChainCall
 
 
-class Plan:
+class ChainPlan:
     def __init__(self, items: list[Item], guards: list[Guard]) -> None:
         self.items, self.guards = items, guards
         self.holds = compiled(guards)
@@ -27,18 +27,18 @@ class Plan:
 class Planned(nn.Module):
     # A slot, so that the plan is no part of the module's state: pickles and copies leave it behind.
     __slots__ = ("_plan",)
-    _plan: Plan
+    _plan: ChainPlan
 
     def _items(self, guards: list[Guard]) -> list[Item]:
         """What the module runs. Add a guard for everything that the answer depends on."""
         raise NotImplementedError
 
 
-def plan_of(module: Planned) -> Plan:
+def plan_of(module: Planned) -> ChainPlan:
     plan = getattr(module, "_plan", None)
     if plan is None or not plan.holds():
         guards: list[Guard] = []
-        plan = Plan(module._items(guards), guards)
+        plan = ChainPlan(module._items(guards), guards)
         object.__setattr__(module, "_plan", plan)
     return plan
 
@@ -55,7 +55,7 @@ def run_effects(x: Any, module: Planned, keys: Sequence[int] | None, operands: d
             f"No formula in this {type(module).__name__} takes the operand {min(operands.keys() - plan.names)!r}. "
             f"They take {sorted(plan.names) or 'none'}. Name it among a formula's parameters, or leave it out."
         )
-    call = Call(operands, keys)
+    call = ChainCall(operands, keys)
     for step in plan.steps:
         x = step.run(x, call)
     return x if call.narrow is None else call.restore(x)

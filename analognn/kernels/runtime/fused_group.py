@@ -14,14 +14,14 @@ from analognn.kernels.context import backend_for, local
 from analognn.kernels.guards import all_hold
 from analognn.kernels.ir.loop import MAX_ELEMENTS
 from analognn.kernels.runtime.members import Item, Member, Through, members_of
-from analognn.kernels.runtime.specialisation import Signature, Unusual, Variant, signature_of
-from analognn.kernels.runtime.unfused import Call, Detour, Other, Single, Step, named
-from analognn.kernels.trace.tracer import Trace, trace
+from analognn.kernels.runtime.unfused import ChainCall, ChainStep, Detour, Other, Single, named
+from analognn.kernels.runtime.variant import Signature, Unusual, Variant, signature_of
+from analognn.kernels.trace.tracer import TracedFormula, trace
 
 _MAX_VARIANTS = 8
 
 
-class Stage:
+class FusedGroup:
     def __init__(self, items: list[Item]) -> None:
         self.items = items
         self.members = list(members_of(items))
@@ -30,7 +30,7 @@ class Stage:
         self.device: torch.device | None = None  # of the last call
         self.setback = ""  # why that call could not use the kernel
 
-    def run(self, x: Any, call: Call) -> Tensor:
+    def run(self, x: Any, call: ChainCall) -> Tensor:
         x = call.widen(x, self.members[0])
         self.setback = ""
         if not local.observers:
@@ -62,7 +62,7 @@ class Stage:
             x = step.run(x, call)
         return x
 
-    def _observed(self, x: Tensor, call: Call) -> Tensor:
+    def _observed(self, x: Tensor, call: ChainCall) -> Tensor:
         """Observers are shown a rehearsal with the same noise, so that they cannot move the result by a last bit."""
         observers, scope, state = local.observers, local.scope, torch.get_rng_state()
         try:
@@ -82,7 +82,10 @@ class Stage:
         return self._promote(found or self.traced(dtype, device, signature))
 
     def _promote(self, variant: Variant) -> Variant:
-        self.variants = [variant, *(other for other in self.variants if other is not variant)][:_MAX_VARIANTS]
+        self.variants = [
+            variant,
+            *(other for other in self.variants if other is not variant),
+        ][:_MAX_VARIANTS]
         return variant
 
     def traced(self, dtype: torch.dtype, device: torch.device, signature: Signature) -> Variant:
@@ -92,28 +95,28 @@ class Stage:
             if last and last.signature[i] == operands and all_hold(last.traces[i].guards):
                 traces.append(last.traces[i])
             elif unusual := [name for name, kind in operands if kind is Unusual]:
-                traces.append(Trace(None, obstacle=f"takes {unusual[0]}, which is no tensor or Python number"))
+                traces.append(TracedFormula(None, obstacle=f"takes {unusual[0]}, which is no tensor or Python number"))
             else:
                 traces.append(trace(member.module, dtype, device, dict(operands)))
         return Variant(self.items, dtype, signature, traces)
 
-    def pieces(self, variant: Variant) -> list[Step]:
+    def pieces(self, variant: Variant) -> list[ChainStep]:
         """The steps that remain when the effects that cannot be traced run alone."""
         if variant.pieces is None:
             variant.pieces = group(self.items, variant.obstacles.__contains__)
         return variant.pieces
 
 
-def group(items: Sequence[Item], alone: Callable[[Member], bool]) -> list[Step]:
-    """Gather neighbouring effects into stages, but for those that must run `alone`."""
-    steps: list[Step] = []
+def group(items: Sequence[Item], alone: Callable[[Member], bool]) -> list[ChainStep]:
+    """Gather neighbouring effects into fused groups, but for those that must run `alone`."""
+    steps: list[ChainStep] = []
     pending: list[Item] = []
     for item in items:
         members = list(members_of([item]))
         joins = bool(members) and all(m.is_effect and not alone(m) for m in members)
         joins = joins and not any(m.needs_input for m in members[1:])
         if pending and (not joins or members[0].needs_input):
-            steps.append(Stage(pending))
+            steps.append(FusedGroup(pending))
             pending = []
         if joins:
             pending.append(item)
@@ -121,4 +124,4 @@ def group(items: Sequence[Item], alone: Callable[[Member], bool]) -> list[Step]:
             steps.append(Detour(group(item.items, alone)))
         else:
             steps.append(Single(item) if item.is_effect else Other(item))
-    return [*steps, Stage(pending)] if pending else steps
+    return [*steps, FusedGroup(pending)] if pending else steps

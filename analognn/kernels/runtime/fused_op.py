@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from analognn.kernels.backends.kernel import Kernel, kernel_for
 from analognn.kernels.ir.autodiff import gradients
-from analognn.kernels.ir.expr import BOOL, INT, Node, leaf, ordered, substitute, value_edges
+from analognn.kernels.ir.expr import BOOL, INT, Expr, leaf, ordered, substitute, value_edges
 from analognn.kernels.ir.loop import Loop
 
 _MASK = leaf("mask", INT)
@@ -15,15 +15,15 @@ _MASK_BITS = 8
 
 
 class Kind(NamedTuple):
-    """What a program depends on in one of its tensors."""
+    """What a fused operation depends on in one of its tensors."""
 
     wants_gradient: bool
     is_scalar: bool  # an operand with no dimensions
     is_full: bool  # it has the input's shape
 
 
-class Program:
-    def __init__(self, output: Node, kinds: tuple[Kind, ...], numbers: int, keys: int, backend: str) -> None:
+class FusedOp:
+    def __init__(self, output: Expr, kinds: tuple[Kind, ...], numbers: int, keys: int, backend: str) -> None:
         dtype = output.dtype
         slots = [leaf("tensor", dtype, i) for i in range(len(kinds))]
         scalars = frozenset(slot for slot, kind in zip(slots, kinds, strict=True) if kind.is_scalar)
@@ -51,7 +51,7 @@ class Program:
         self.backward = Loop(dtype, tuple(inputs), tuple(results), scalars, numbers, keys * self.redraws)
 
         packed = [condition.to(INT) << i for i, condition in enumerate(conditions)]
-        outputs = (output, functools.reduce(Node.__or__, packed)) if packed else (output,)
+        outputs = (output, functools.reduce(Expr.__or__, packed)) if packed else (output,)
         self.forward = Loop(dtype, tuple(slots), outputs, scalars, numbers, keys)
         self.forward_kernel = kernel_for(self.forward, backend)
 
@@ -60,9 +60,9 @@ class Program:
         return kernel_for(self.backward, self.backend)
 
 
-def _conditions_to_keep(grads: list[Node], x: Node, scalars: frozenset[Node]) -> list[Node]:
+def _conditions_to_keep(grads: list[Expr], x: Expr, scalars: frozenset[Expr]) -> list[Expr]:
     """The conditions that are worth a bit of mask each, since the backward pass then needs less."""
-    varying: set[Node] = set()
+    varying: set[Expr] = set()
     for node in ordered(grads):
         if (node.op in ("tensor", "noise") and node not in scalars) or not varying.isdisjoint(value_edges(node)):
             varying.add(node)
@@ -74,4 +74,4 @@ def _conditions_to_keep(grads: list[Node], x: Node, scalars: frozenset[Node]) ->
     return conditions
 
 
-program_for = functools.lru_cache(maxsize=4096)(Program)
+fused_op_for = functools.lru_cache(maxsize=4096)(FusedOp)

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from analognn.kernels.ir.expr import Node, leaf, ordered, substitute, through
-from analognn.kernels.trace.tracer import Trace
+from analognn.kernels.ir.expr import Expr, leaf, ordered, substitute, through
+from analognn.kernels.trace.tracer import TracedFormula
 
 
 @dataclass(eq=False)
@@ -48,12 +48,12 @@ def names_taken(items: Sequence[Item]) -> frozenset[str] | None:
     return None if None in names else frozenset().union(*filter(None, names))
 
 
-def join(items: Sequence[Item], traces: Sequence[Trace], slots: tuple[int, ...], dtype: torch.dtype) -> Node:
+def join(items: Sequence[Item], traces: Sequence[TracedFormula], slots: tuple[int, ...], dtype: torch.dtype) -> Expr:
     """Numbers, tensors and draws follow one another in the order of the traces. `slots` places the tensors."""
     return _join(_outline(items, iter(traces)), slots, dtype)
 
 
-def _outline(items: Sequence[Item], traces: Iterator[Trace]) -> tuple[Any, ...]:
+def _outline(items: Sequence[Item], traces: Iterator[TracedFormula]) -> tuple[Any, ...]:
     """What the graph depends on, with no settings in it."""
     outline: list[Any] = []
     for item in items:
@@ -66,11 +66,11 @@ def _outline(items: Sequence[Item], traces: Iterator[Trace]) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _join(outline: tuple[Any, ...], slots: tuple[int, ...], dtype: torch.dtype) -> Node:
+def _join(outline: tuple[Any, ...], slots: tuple[int, ...], dtype: torch.dtype) -> Expr:
     return _extend(leaf("tensor", dtype, 0), outline, slots, [0, 0, 0])
 
 
-def _extend(x: Node, outline: tuple[Any, ...], slots: tuple[int, ...], used: list[int]) -> Node:
+def _extend(x: Expr, outline: tuple[Any, ...], slots: tuple[int, ...], used: list[int]) -> Expr:
     for output, detail in outline:
         if output is None:
             x = through(_extend(x, detail, slots, used), x)

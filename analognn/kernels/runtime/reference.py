@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from analognn.kernels.ir.expr import Node, ordered
+from analognn.kernels.ir.expr import Expr, ordered
 from analognn.kernels.ir.loop import Loop
 from analognn.kernels.rng.draws import draw
 from analognn.kernels.surrogate import straight_through
@@ -27,8 +27,8 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
 def evaluate(loop: Loop, inputs: Sequence[Tensor], numbers: Sequence[float], keys: Sequence[int]) -> list[Tensor]:
     """The loop's outputs, not yet summed or expanded."""
     lead = inputs[0]
-    values: dict[Node, Tensor] = {node: t.to(node.dtype) for node, t in zip(loop.inputs, inputs, strict=True)}
-    constants: dict[Node, float] = {}
+    values: dict[Expr, Tensor] = {node: t.to(node.dtype) for node, t in zip(loop.inputs, inputs, strict=True)}
+    constants: dict[Expr, float] = {}
     for node in ordered(loop.outputs):
         args: list[Any] = [values[arg] for arg in node.args]
         if node.op in ("const", "number"):

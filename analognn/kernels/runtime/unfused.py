@@ -17,7 +17,7 @@ from analognn.kernels.surrogate import straight_through
 NARROW = (torch.float16, torch.bfloat16)
 
 
-class Call:
+class ChainCall:
     """The state of one pass through a chain."""
 
     __slots__ = ("found", "narrow", "operands", "scopes")
@@ -28,8 +28,8 @@ class Call:
         self.found: dict[Member, dict[str, Any]] = {}
         self.narrow: torch.dtype | None = None  # the dtype to return to, while computing in float32
 
-    def copy(self) -> Call:
-        other = Call(self.operands, None)
+    def copy(self) -> ChainCall:
+        other = ChainCall(self.operands, None)
         other.scopes, other.found = self.scopes and [list(scope) for scope in self.scopes], dict(self.found)
         return other
 
@@ -75,8 +75,8 @@ def named(member: Member, operands: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in operands.items() if name in member.names}
 
 
-class Step(Protocol):
-    def run(self, x: Any, call: Call) -> Any: ...
+class ChainStep(Protocol):
+    def run(self, x: Any, call: ChainCall) -> Any: ...
 
 
 class Other:
@@ -85,7 +85,7 @@ class Other:
     def __init__(self, member: Member) -> None:
         self.member = member
 
-    def run(self, x: Any, call: Call) -> Any:
+    def run(self, x: Any, call: ChainCall) -> Any:
         return call.within(self.member, self.member.module, call.restore(x), **named(self.member, call.operands))
 
 
@@ -95,7 +95,7 @@ class Single:
     def __init__(self, member: Member) -> None:
         self.member = member
 
-    def run(self, x: Any, call: Call) -> Tensor:
+    def run(self, x: Any, call: ChainCall) -> Tensor:
         effect = self.member.module
         x = call.widen(x, self.member)
         operands = call.operands_of(self.member, x)
@@ -137,10 +137,10 @@ def _expanded(y: Tensor, x: Tensor, effect: object) -> Tensor:
 class Detour:
     """A StraightThrough that is not one kernel."""
 
-    def __init__(self, steps: list[Step]) -> None:
+    def __init__(self, steps: list[ChainStep]) -> None:
         self.steps = steps
 
-    def run(self, x: Any, call: Call) -> Tensor:
+    def run(self, x: Any, call: ChainCall) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(f"StraightThrough takes one tensor, but was given a {type(x).__name__}.")
         y = x.detach()

@@ -87,7 +87,7 @@ def _hooked(module: nn.Module, _: object) -> bool:
     return has_hooks(module)
 
 
-class Watch:
+class Dependencies:
     """The guards for one effect's formula, and where each tensor within its reach was found."""
 
     def __init__(self, effect: nn.Module) -> None:

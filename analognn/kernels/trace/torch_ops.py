@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from analognn.kernels.ir.expr import BOOL, Node, through, where
+from analognn.kernels.ir.expr import BOOL, Expr, through, where
 
-Operation = Callable[..., Node]
+Operation = Callable[..., Expr]
 
 
 def _primitive(op: str) -> Operation:
@@ -22,7 +22,7 @@ def _swapped(operation: Operation) -> Operation:
     return lambda a, other: operation(other, a)
 
 
-def _clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
+def _clamp(x: Expr, min: Expr | None = None, max: Expr | None = None) -> Expr:
     if min is not None and max is not None:
         return x.apply("clamp", min, max)
     if min is None and max is None:
@@ -30,13 +30,13 @@ def _clamp(x: Node, min: Node | None = None, max: Node | None = None) -> Node:
     return x.apply("clamp_min", min) if min is not None else x.apply("clamp_max", max)  # type: ignore[arg-type]
 
 
-def _div(a: Node, other: Node, rounding_mode: str | None = None) -> Node:
+def _div(a: Expr, other: Expr, rounding_mode: str | None = None) -> Expr:
     if rounding_mode not in (None, "trunc"):
         raise TypeError
     return a / other if rounding_mode is None else (a / other).apply("trunc")
 
 
-def _gelu(x: Node, approximate: str = "none") -> Node:
+def _gelu(x: Expr, approximate: str = "none") -> Expr:
     if approximate == "tanh":
         return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))).apply("tanh"))
     if approximate != "none":
@@ -44,16 +44,16 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
     return 0.5 * x * (1 + (x * math.sqrt(0.5)).apply("erf"))
 
 
-def _softplus(x: Node, beta: Node | float = 1, threshold: Node | float = 20) -> Node:
+def _softplus(x: Expr, beta: Expr | float = 1, threshold: Expr | float = 20) -> Expr:
     linear = x * beta > threshold
     return where(linear, x, where(linear, 0, x * beta).apply("exp").apply("log1p") / beta)
 
 
-def _hardtanh(x: Node, min_val: Node | float = -1, max_val: Node | float = 1) -> Node:
+def _hardtanh(x: Expr, min_val: Expr | float = -1, max_val: Expr | float = 1) -> Expr:
     return through(x.apply("clamp", min_val, max_val), where((x > min_val) & (x < max_val), x, 0))
 
 
-def _nan_to_num(x: Node, nan: Node | None = None, posinf: Node | None = None, neginf: Node | None = None) -> Node:
+def _nan_to_num(x: Expr, nan: Expr | None = None, posinf: Expr | None = None, neginf: Expr | None = None) -> Expr:
     largest = 3.4028234663852886e38 if x.dtype.itemsize == 4 else 1.7976931348623157e308
     x = where(x.ne(x), 0 if nan is None else nan, x)
     x = where(x.eq(math.inf), largest if posinf is None else posinf, x)

@@ -17,9 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from analognn.kernels.context import local
 from analognn.kernels.guards import Guard, Source, all_hold
-from analognn.kernels.ir.expr import BOOL, DOUBLE, FLOAT, INT, Node, leaf, where
+from analognn.kernels.ir.expr import BOOL, DOUBLE, FLOAT, INT, Expr, leaf, where
 from analognn.kernels.trace import torch_ops
-from analognn.kernels.trace.dependencies import Untraceable, Watch
+from analognn.kernels.trace.dependencies import Dependencies, Untraceable
 
 
 class TensorOperand(NamedTuple):
@@ -28,10 +28,10 @@ class TensorOperand(NamedTuple):
     is_mask: bool
 
 
-class Trace(NamedTuple):
+class TracedFormula(NamedTuple):
     """One effect's formula. Tensor slot 0 is x; slot i + 1 is `tensors[i]`: a setting or an operand's name."""
 
-    output: Node | None
+    output: Expr | None
     numbers: tuple[float, ...] = ()
     tensors: tuple[Source | str, ...] = ()
     draws: int = 0
@@ -39,25 +39,25 @@ class Trace(NamedTuple):
     obstacle: str = ""  # why there is no output
 
 
-def trace(effect: nn.Module, dtype: torch.dtype, device: torch.device, operands: dict[str, Any]) -> Trace:
+def trace(effect: nn.Module, dtype: torch.dtype, device: torch.device, operands: dict[str, Any]) -> TracedFormula:
     for _ in range(2):  # the first run may fill a cached property
         try:
-            watch = Watch(effect)
+            dependencies = Dependencies(effect)
         except Untraceable as error:
-            return Trace(None, obstacle=str(error))
-        result = _Tracer(watch, dtype, device).run(effect, operands)
+            return TracedFormula(None, obstacle=str(error))
+        result = _FormulaTracer(dependencies, dtype, device).run(effect, operands)
         if all_hold(result.guards):
             return result
-    return Trace(None, obstacle="changes its own settings")
+    return TracedFormula(None, obstacle="changes its own settings")
 
 
-class _Tracer(TorchFunctionMode):
+class _FormulaTracer(TorchFunctionMode):
     """Sees every torch call of the formula, and is its `noise` too."""
 
-    def __init__(self, watch: Watch, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, dependencies: Dependencies, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
-        self._watch, self._dtype, self._device = watch, dtype, device
-        self._nodes: dict[int, tuple[Tensor, Node]] = {}  # holds each tensor, so that its id is not reused
+        self._dependencies, self._dtype, self._device = dependencies, dtype, device
+        self._nodes: dict[int, tuple[Tensor, Expr]] = {}  # holds each tensor, so that its id is not reused
         self._shared: set[int] = set()  # tensors whose memory something else can see
         self._numbers: list[float] = []
         self._tensors: list[Source | str] = []
@@ -65,8 +65,8 @@ class _Tracer(TorchFunctionMode):
         self._obstacle = ""
         self._grad_enabled = True
 
-    def run(self, effect: Any, operands: dict[str, Any]) -> Trace:
-        guards = tuple(self._watch.guards)
+    def run(self, effect: Any, operands: dict[str, Any]) -> TracedFormula:
+        guards = tuple(self._dependencies.guards)
         was_tracing, local.tracing = local.tracing, True
         try:
             with torch.enable_grad():
@@ -80,8 +80,8 @@ class _Tracer(TorchFunctionMode):
         finally:
             local.tracing = was_tracing
         if self._obstacle:
-            return Trace(None, guards=guards, obstacle=self._obstacle)
-        return Trace(output, tuple(self._numbers), tuple(self._tensors), self._draws, guards)
+            return TracedFormula(None, guards=guards, obstacle=self._obstacle)
+        return TracedFormula(output, tuple(self._numbers), tuple(self._tensors), self._draws, guards)
 
     def normal(self) -> Tensor:
         return self._draw("normal")
@@ -100,27 +100,27 @@ class _Tracer(TorchFunctionMode):
         self._shared.add(id(tensor))
         return tensor
 
-    def _input(self, source: Source | str, is_mask: bool) -> Node:
+    def _input(self, source: Source | str, is_mask: bool) -> Expr:
         self._tensors.append(source)
         node = leaf("tensor", self._dtype, len(self._tensors))
         return node.to(BOOL) if is_mask else node
 
-    def _stand_in(self, node: Node) -> Tensor:
+    def _stand_in(self, node: Expr) -> Tensor:
         tensor = Tensor()  # this constructor is no torch function, so the tracer does not see it
         self._nodes[id(tensor)] = tensor, node
         return tensor
 
-    def _node(self, tensor: Any) -> Node:
+    def _node(self, tensor: Any) -> Expr:
         if not isinstance(tensor, Tensor):
             raise Untraceable(f"has a {type(tensor).__name__} where a tensor belongs")
         if id(tensor) not in self._nodes:
-            if id(tensor) not in self._watch.tensors:
+            if id(tensor) not in self._dependencies.tensors:
                 raise Untraceable("uses a tensor that is neither a setting nor an operand")
-            self._nodes[id(tensor)] = tensor, self._input(self._watch.tensors[id(tensor)], tensor.dtype == BOOL)
+            self._nodes[id(tensor)] = tensor, self._input(self._dependencies.tensors[id(tensor)], tensor.dtype == BOOL)
             self._shared.add(id(tensor))
         return self._nodes[id(tensor)][1]
 
-    def _number(self, value: Any, dtype: torch.dtype) -> Node:
+    def _number(self, value: Any, dtype: torch.dtype) -> Expr:
         if dtype == BOOL:
             return leaf("const", BOOL, int(bool(value)))
         if dtype == INT and not -(2**31) <= value < 2**31:
@@ -171,7 +171,7 @@ class _Tracer(TorchFunctionMode):
             self._shared |= {id(args[0]), id(result)}
         return result
 
-    def _apply(self, name: str, op: str, args: list[Any], kwargs: dict[str, Any]) -> Node:
+    def _apply(self, name: str, op: str, args: list[Any], kwargs: dict[str, Any]) -> Expr:
         if op in _SPECIAL:
             if op == "where" and name == "where" and self._node(args[0]).dtype != BOOL:  # x.where(condition, other)
                 args[:2] = args[1::-1]
@@ -202,7 +202,7 @@ class _Tracer(TorchFunctionMode):
         return operation(*nodes[: len(args)], **dict(zip(kwargs, nodes[len(args) :], strict=True)))
 
     def _is_literal(self, value: Any) -> bool:
-        return isinstance(value, int | float) and (type(value), value) in self._watch.literals
+        return isinstance(value, int | float) and (type(value), value) in self._dependencies.literals
 
     def _common(self, values: list[Any], *, real: bool = False, keep_masks: bool = False) -> list[Any]:
         """Tensors and numbers as nodes of one dtype. Options such as strings stay as they are."""
@@ -222,36 +222,36 @@ class _Tracer(TorchFunctionMode):
         convert = functools.partial(self._as_node, dtype=dtype)
         return [value if isinstance(value, str | None) else convert(value) for value in values]
 
-    def _as_node(self, value: Any, dtype: torch.dtype) -> Node:
+    def _as_node(self, value: Any, dtype: torch.dtype) -> Expr:
         return self._node(value).to(dtype) if isinstance(value, Tensor) else self._number(value, dtype)
 
-    def _where(self, condition: Tensor, input: Any, other: Any) -> Node:
+    def _where(self, condition: Tensor, input: Any, other: Any) -> Expr:
         if self._node(condition).dtype != BOOL:
             raise TypeError
         return where(self._node(condition), *self._common([input, other], keep_masks=True))
 
-    def _masked_fill(self, x: Tensor, mask: Tensor, value: Any) -> Node:
+    def _masked_fill(self, x: Tensor, mask: Tensor, value: Any) -> Expr:
         return self._where(mask, value, x).to(self._node(x).dtype)
 
-    def _full_like(self, x: Tensor, fill_value: Any, *, dtype: torch.dtype | None = None) -> Node:
+    def _full_like(self, x: Tensor, fill_value: Any, *, dtype: torch.dtype | None = None) -> Expr:
         if not isinstance(fill_value, numbers.Real):
             raise TypeError
         return self._number(fill_value, _supported(dtype or self._node(x).dtype))
 
-    def _to(self, x: Tensor, dtype: Any) -> Node:
+    def _to(self, x: Tensor, dtype: Any) -> Expr:
         node = self._node(x)
         dtype = _supported(self._node(dtype).dtype if isinstance(dtype, Tensor) else dtype)
         if dtype == INT and node.dtype.is_floating_point:
             raise Untraceable("casts a float to an integer")
         return node.to(dtype)
 
-    def _view(self, x: Tensor, *dtype: Any) -> Node:
+    def _view(self, x: Tensor, *dtype: Any) -> Expr:
         node = self._node(x)
         if len(dtype) != 1 or {node.dtype, dtype[0]} != {INT, FLOAT}:
             raise Untraceable("changes a shape with view; do that in operands()")
         return node.view(dtype[0])
 
-    def _shift(self, x: Tensor, bits: Any, op: str) -> Node:
+    def _shift(self, x: Tensor, bits: Any, op: str) -> Expr:
         if self._node(x).dtype != INT or not isinstance(bits, int) or not 0 <= bits < 32:
             raise TypeError
         return self._node(x).apply(op, self._number(bits, INT))
@@ -268,23 +268,23 @@ def _explain(error: Exception) -> str:
 
 
 _VIEWS = ("detach", "data", "view", "to", "type_as", "float", "double", "int", "bool", "contiguous", "positive")
-_SPECIAL: dict[str, Callable[..., Node]] = {
-    "where": _Tracer._where,
-    "masked_fill": _Tracer._masked_fill,
-    "full_like": _Tracer._full_like,
+_SPECIAL: dict[str, Callable[..., Expr]] = {
+    "where": _FormulaTracer._where,
+    "masked_fill": _FormulaTracer._masked_fill,
+    "full_like": _FormulaTracer._full_like,
     "zeros_like": lambda tracer, x, **options: tracer._full_like(x, 0, **options),
     "ones_like": lambda tracer, x, **options: tracer._full_like(x, 1, **options),
-    "to": _Tracer._to,
-    "type_as": _Tracer._to,
+    "to": _FormulaTracer._to,
+    "type_as": _FormulaTracer._to,
     "float": lambda tracer, x: tracer._to(x, FLOAT),
     "double": lambda tracer, x: tracer._to(x, DOUBLE),
     "int": lambda tracer, x: tracer._to(x, INT),
     "bool": lambda tracer, x: tracer._to(x, BOOL),
-    "view": _Tracer._view,
+    "view": _FormulaTracer._view,
     "lshift": lambda tracer, x, bits: tracer._shift(x, bits, "shl"),
     "rshift": lambda tracer, x, bits: tracer._shift(x, bits, "shr"),
     "detach": lambda tracer, x: tracer._node(x).apply("detach"),
     "data": lambda tracer, x: tracer._node(x).apply("detach"),
-    "clone": _Tracer._node,
-    "contiguous": _Tracer._node,
+    "clone": _FormulaTracer._node,
+    "contiguous": _FormulaTracer._node,
 }

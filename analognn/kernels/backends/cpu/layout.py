@@ -24,7 +24,7 @@ TABLE, BODY, THREAD_NUMBER, THREAD_COUNT, SCRATCH, ADDRESSES = range(6)
 _MAX_PARTS = 32
 
 
-class Layout(NamedTuple):
+class StreamTable(NamedTuple):
     table: array[int]
     address: int
     size: int
@@ -32,7 +32,7 @@ class Layout(NamedTuple):
     scratch: int  # float64 values needed for partial sums
 
 
-def describe(loop: Loop, tensors: Sequence[Tensor]) -> Layout:
+def describe(loop: Loop, tensors: Sequence[Tensor]) -> StreamTable:
     lead = tensors[0]
     shape, order, size = lead.shape, memory_order(lead), lead.numel()
     streams = []
@@ -63,7 +63,7 @@ def describe(loop: Loop, tensors: Sequence[Tensor]) -> Layout:
         table[RECORDS + i] = len(table)
         table.extend([mode, width, totals, start, len(axes), *(entry for axis in axes for entry in axis)])
         start += totals * parts
-    return Layout(table, table.buffer_info()[0], size, parts, start)
+    return StreamTable(table, table.buffer_info()[0], size, parts, start)
 
 
 def _merged(shape: Sequence[int], strides: Sequence[int], order: Sequence[int]) -> list[list[int]]:

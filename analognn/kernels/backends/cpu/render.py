@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from analognn.kernels.backends.cpu.layout import ADDRESSES, BLOCK
-from analognn.kernels.ir.expr import BOOL, DOUBLE, FLOAT, INT, Node
+from analognn.kernels.ir.expr import BOOL, DOUBLE, FLOAT, INT, Expr
 from analognn.kernels.ir.loop import INDEX, OPERATORS, Loop
 
 TYPES = {BOOL: "boolean", INT: "int32", FLOAT: "float32", DOUBLE: "float64"}
@@ -25,8 +25,8 @@ def body_source(loop: Loop) -> str:
     if loop.keys:
         lines.append(f"t{len(tensors)} = pointer(addresses[{len(tensors)}], int32)")
 
-    stored: dict[Node, str] = {}  # the buffer from which a pass can load a node
-    varying: dict[Node, None] = {}
+    stored: dict[Expr, str] = {}  # the buffer from which a pass can load a node
+    varying: dict[Expr, None] = {}
     for node in nodes:
         if node in streams and node not in loop.scalars:
             stored[node] = f"t{streams[node]}"
@@ -56,7 +56,7 @@ def body_source(loop: Loop) -> str:
     return "def body(count, streams, arguments):\n" + "".join(f"    {line}\n" for line in lines)
 
 
-def _passes(nodes: list[Node]) -> list[list[Node]]:
+def _passes(nodes: list[Expr]) -> list[list[Expr]]:
     """Cut the operations where the fewest values have to be carried across."""
     position = {node: i for i, node in enumerate(nodes)}
     last_use = {arg: i for i, node in enumerate(nodes) for arg in node.args if arg in position}
@@ -72,7 +72,7 @@ def _passes(nodes: list[Node]) -> list[list[Node]]:
     return [*passes, nodes[start:]]
 
 
-def _expression(node: Node, names: dict[Node, str], first_number: int, numbers: int) -> str:
+def _expression(node: Expr, names: dict[Expr, str], first_number: int, numbers: int) -> str:
     args = [names[arg] for arg in node.args]
     if node.op == "const":
         text = repr(node.value)

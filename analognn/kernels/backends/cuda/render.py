@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import NamedTuple
 
-from analognn.kernels.ir.expr import BOOL, DOUBLE, FLOAT, INT, Node, ordered, rewrite, where
+from analognn.kernels.ir.expr import BOOL, DOUBLE, FLOAT, INT, Expr, ordered, rewrite, where
 from analognn.kernels.ir.float32_math import APPROXIMATIONS
 from analognn.kernels.ir.loop import INDEX, OPERATORS, Loop, Unsupported
 
@@ -43,7 +43,7 @@ def kernel_source(loop: Loop, access: Access) -> tuple[str, dict[str, str]]:
         signature |= {f"stride{stream}_{axis}": "i64" for axis in axes}
         places[node] = " + ".join(f"p{axis}.to(tl.int64) * stride{stream}_{axis}" for axis in axes) or "i"
 
-    names: dict[Node, str] = {}
+    names: dict[Expr, str] = {}
     for node in ordered(outputs):
         if node is INDEX:
             text = f"({places[node]}).to(tl.int32)"
@@ -63,7 +63,7 @@ def kernel_source(loop: Loop, access: Access) -> tuple[str, dict[str, str]]:
     return f"def effects({', '.join(parameters)}):\n" + "".join(f"    {line}\n" for line in lines), signature
 
 
-def _without_library(node: Node) -> Node | None:
+def _without_library(node: Expr) -> Expr | None:
     """Triton has these only in NVIDIA's library, which its interpreter cannot run, so they could not be tested."""
     if node.op in APPROXIMATIONS and node.op not in ("exp", "exp2", "log", "log2", "sin", "cos", "erf"):
         raise Unsupported(f"the triton back end has no {node.op} in float64")
@@ -75,7 +75,7 @@ def _without_library(node: Node) -> Node | None:
     return None
 
 
-def _constant(node: Node) -> str:
+def _constant(node: Expr) -> str:
     if not node.dtype.is_floating_point:
         return f"tl.full((), {node.value}, {_TYPES[node.dtype]})"
     # By its bits, which keeps the sign of zero, and infinity and NaN.
@@ -83,7 +83,7 @@ def _constant(node: Node) -> str:
     return f"tl.full((), {bits}, tl.int64).to(tl.float64, bitcast=True).to({_TYPES[node.dtype]})"
 
 
-def _operation(node: Node, args: list[str]) -> str:
+def _operation(node: Expr, args: list[str]) -> str:
     op, kind = node.op, _TYPES[node.dtype]
     if op == "const":
         return _constant(node)

@@ -1,4 +1,4 @@
-"""A stage under one choice of settings, and the generated code that launches it again while nothing changes."""
+"""A fused group under one choice of settings, and the generated code that launches it again while nothing changes."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from analognn.kernels.context import backend_for, local
 from analognn.kernels.guards import Code, Source, all_hold
 from analognn.kernels.ir.loop import fits
 from analognn.kernels.rng.keys import derive, take_key
-from analognn.kernels.runtime.fused_call import Bound
-from analognn.kernels.runtime.fused_op import Kind, program_for
+from analognn.kernels.runtime.fused_call import FusedCall
+from analognn.kernels.runtime.fused_op import Kind, fused_op_for
 from analognn.kernels.runtime.members import Item, Member, join, members_of
-from analognn.kernels.runtime.unfused import Call, Step
-from analognn.kernels.trace.tracer import TensorOperand, Trace
+from analognn.kernels.runtime.unfused import ChainCall, ChainStep
+from analognn.kernels.trace.tracer import TensorOperand, TracedFormula
 
 Signature = tuple[tuple[tuple[str, Any], ...], ...]  # each member's operands, with tensors reduced to their kind
-Shortcut = Callable[[Tensor, Call], Tensor | None]
+Shortcut = Callable[[Tensor, ChainCall], Tensor | None]
 _MAX_SIZES, _MAX_LAYOUTS = 64, 6
 
 
@@ -39,7 +39,9 @@ def _kind(value: Any) -> Any:
     return value if value is None or isinstance(value, int | float | str) else Unusual
 
 
-def _tensor_slots(members: list[Member], traces: list[Trace]) -> tuple[list[tuple[int, Source | str]], tuple[int, ...]]:
+def _tensor_slots(
+    members: list[Member], traces: list[TracedFormula]
+) -> tuple[list[tuple[int, Source | str]], tuple[int, ...]]:
     """The member and source of each tensor after x, and each use's slot. Formulas that name one operand share it."""
     tensors: dict[object, tuple[int, Source | str]] = {}
     uses: list[object] = []
@@ -51,12 +53,14 @@ def _tensor_slots(members: list[Member], traces: list[Trace]) -> tuple[list[tupl
 
 
 class Variant:
-    def __init__(self, items: list[Item], dtype: torch.dtype, signature: Signature, traces: list[Trace]) -> None:
+    def __init__(
+        self, items: list[Item], dtype: torch.dtype, signature: Signature, traces: list[TracedFormula]
+    ) -> None:
         self.dtype, self.signature, self.traces = dtype, signature, traces
         self.members = members = list(members_of(items))
         self.guards = [guard for trace in traces for guard in trace.guards]
         self.obstacles = {m: trace.obstacle for m, trace in zip(members, traces, strict=True) if trace.obstacle}
-        self.pieces: list[Step] | None = None  # how the stage runs if there are obstacles
+        self.pieces: list[ChainStep] | None = None  # how the group runs if there are obstacles
         self.shortcuts: dict[int, list[Shortcut]] = {}  # by the input's number of elements
         if not self.obstacles:
             self.tensors, slots = _tensor_slots(members, traces)
@@ -67,7 +71,7 @@ class Variant:
     def suits(self, dtype: torch.dtype, signature: Signature) -> bool:
         return self.dtype is dtype and self.signature == signature and all_hold(self.guards)
 
-    def bind(self, given: Sequence[Tensor]) -> Bound | str:
+    def bind(self, given: Sequence[Tensor]) -> FusedCall | str:
         """The kernels for x and the other tensors, or the reason why they cannot take these."""
         x = given[0]
         for tensor in given[1:]:
@@ -79,26 +83,26 @@ class Variant:
         kinds = [
             Kind(recording and t.requires_grad, i > 0 and not t.ndim, t.shape == x.shape) for i, t in enumerate(given)
         ]
-        program = program_for(self.output, tuple(kinds), len(self.numbers), self.keys, backend_for(x.device))
-        return program.forward_kernel.obstacle or Bound(program, self.numbers, given)
+        fused_op = fused_op_for(self.output, tuple(kinds), len(self.numbers), self.keys, backend_for(x.device))
+        return fused_op.forward_kernel.obstacle or FusedCall(fused_op, self.numbers, given)
 
-    def launch(self, x: Tensor, call: Call, operands: Sequence[dict[str, Any]]) -> Tensor | str:
+    def launch(self, x: Tensor, call: ChainCall, operands: Sequence[dict[str, Any]]) -> Tensor | str:
         """The result, or the reason why the kernel cannot take these tensors."""
         given = [x]
         given += [operands[i][s] if isinstance(s, str) else s[0](s[1], s[2]) for i, s in self.tensors]
-        if isinstance(bound := self.bind(given), str):
-            return bound
+        if isinstance(fused_call := self.bind(given), str):
+            return fused_call
         keys = []
         for member, trace in zip(self.members, self.traces, strict=True):
             if trace.draws:
                 key = take_key(call.scope(member))
                 keys += [derive(key, draw) for draw in range(trace.draws)]
-        y = bound.run(keys, *(tensor.to(x.dtype) for tensor in given))
-        if bound.has_launched:
-            self._remember(call, given, bound)
+        y = fused_call.run(keys, *(tensor.to(x.dtype) for tensor in given))
+        if fused_call.has_launched:
+            self._remember(call, given, fused_call)
         return y
 
-    def _remember(self, call: Call, given: list[Tensor], bound: Bound) -> None:
+    def _remember(self, call: ChainCall, given: list[Tensor], fused_call: FusedCall) -> None:
         """A shortcut is written at the second call of a size, since many a setting and shape never comes back."""
         size = given[0].numel()
         if size not in self.shortcuts:
@@ -106,9 +110,13 @@ class Variant:
                 self.shortcuts.clear()
             self.shortcuts[size] = []
         elif (alike := lookalike_check(*given))(*given):
-            self.shortcuts[size] = [self._shortcut(call, given, alike, bound), *self.shortcuts[size]][:_MAX_LAYOUTS]
+            self.shortcuts[size] = [self._shortcut(call, given, alike, fused_call), *self.shortcuts[size]][
+                :_MAX_LAYOUTS
+            ]
 
-    def _shortcut(self, call: Call, given: list[Tensor], alike: Callable[..., bool], bound: Bound) -> Shortcut:
+    def _shortcut(
+        self, call: ChainCall, given: list[Tensor], alike: Callable[..., bool], fused_call: FusedCall
+    ) -> Shortcut:
         """`launch` for calls like this one. It returns None for any other."""
         code = Code()
         lines = ["operands = call.operands"]
@@ -124,7 +132,7 @@ class Variant:
         slots = [f"t{slot}" for slot in range(len(given))]
         tests = [f"{code.name(alike)}({', '.join(slots)})"]
         tests.append(f"{code.name(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}")
-        tests.append(f"{code.name(backend_for)}({code.name(given[0].device)}) == {bound.program.backend!r}")
+        tests.append(f"{code.name(backend_for)}({code.name(given[0].device)}) == {fused_call.fused_op.backend!r}")
         for store, values in named.items():
             tests += [f"len({store}) == {len(values)}", *(f"{name!r} in {store}" for name in values)]
         for store, operands in zip(stores, self.signature, strict=True):
@@ -144,5 +152,5 @@ class Variant:
                 scope = f"{code.name(local)}.scope if call.scopes is None else call.scopes[{member.slot}]"
                 lines.append(f"key{i} = {code.name(take_key)}({scope})")
                 keys += [f"{code.name(derive)}(key{i}, {draw})" for draw in range(trace.draws)]
-        lines.append(f"return {code.name(bound.run)}([{', '.join(keys)}], {', '.join(slots)})")
+        lines.append(f"return {code.name(fused_call.run)}([{', '.join(keys)}], {', '.join(slots)})")
         return code.function("t0, call", lines)
