@@ -10,7 +10,8 @@ import typer
 from typer import Argument, Option
 
 from analognn import __version__
-from analognn.experiment.errors import ExperimentError, RunStopped, suggest
+from analognn._wording import suggest
+from analognn.experiment.errors import ExperimentError, RunStopped
 from analognn.experiment.names import DATA_SETS, HARDWARE, MODELS
 
 app = typer.Typer(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from analognn._torch_private import in_backward, version
+from analognn._wording import nearest
 from analognn.graph import GraphError, Network, Site
 from analognn.graph.introspect import (
     Edge,
@@ -20,7 +21,6 @@ from analognn.graph.introspect import (
     copy_tree,
     flatten,
     is_signal,
-    nearest,
     planner_of,
     resolve,
 )

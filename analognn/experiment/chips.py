@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import analognn
-from analognn.experiment.errors import ExperimentError, suggest
+from analognn._wording import suggest
+from analognn.experiment.errors import ExperimentError
 from analognn.experiment.names import HARDWARE
 
 if TYPE_CHECKING:

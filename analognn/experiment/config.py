@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,8 +9,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from analognn._wording import closest, suggest
 from analognn.experiment import chips, tomlfile
-from analognn.experiment.errors import ExperimentError, suggest
+from analognn.experiment.errors import ExperimentError
 from analognn.experiment.names import DATA_SETS, MODELS
 
 # These say where and how closely a run is watched, not what it computes, so they may change when it resumes.
@@ -174,6 +174,6 @@ def _nearest_key(key: str) -> str:
     known |= {"learning_rate": "training.lr", "optimiser": "training.optimizer", "dataset": "data"}
     if leaf == "grid":
         return "This is a sweep: run it with `analognn sweep`."
-    if nearest := difflib.get_close_matches(leaf.lower().replace("-", "_"), known, n=1):
+    if nearest := closest(leaf.replace("-", "_"), known):
         return f'Did you mean "{known[nearest[0]]}"?'
     return suggest(leaf, tables[section])

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from analognn.experiment.errors import ExperimentError, suggest
+from analognn._wording import suggest
+from analognn.experiment.errors import ExperimentError
 from analognn.experiment.plugins import import_callable
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import os
 import warnings
-from collections.abc import Iterable
 
 import torch
 
@@ -26,18 +24,6 @@ class Outdated(BaseException):
 
 def display(path: str) -> str:
     return path or "(model)"
-
-
-def quoted(names: Iterable[str], limit: int = 8) -> str:
-    names = list(names)
-    shown = ", ".join(f'"{name}"' for name in names[:limit])
-    return shown + (f" and {len(names) - limit} more" if len(names) > limit else "")
-
-
-def nearest(word: str, names: Iterable[str]) -> str:
-    candidates = [name for name in dict.fromkeys(names) if name]
-    close = set(difflib.get_close_matches(word, candidates, n=3, cutoff=0))
-    return f"Nearest: {quoted(name for name in candidates if name in close)}. " if close else ""
 
 
 def name_node(error: BaseException, name: str) -> None:

@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from analognn._torch_private import children_by_name
+from analognn._wording import quoted
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.sites import show
-from analognn.graph.errors import GraphError, quoted
+from analognn.graph.errors import GraphError
 from analognn.graph.lower.program import INPUT, OUTPUT
 from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.pytree import flatten

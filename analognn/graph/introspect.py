@@ -11,7 +11,7 @@ from analognn.graph.edit.kinds import Added, Edit, Replace, Splice, parts_of
 from analognn.graph.edit.sites import Edge, listed, resolve
 from analognn.graph.engines.plan import Plan
 from analognn.graph.engines.stepwise import Gradient, Observer
-from analognn.graph.errors import display, nearest, quoted, warn
+from analognn.graph.errors import display, warn
 from analognn.graph.lower.backward import BackwardNode
 from analognn.graph.lower.program import Step
 from analognn.graph.model.index import ModelIndex

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from analognn import graph
-from analognn.hardware.description import suggest
+from analognn._wording import suggest
 from analognn.hardware.layer import ChipLayer
 from analognn.kernels import derive, stream_id
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
 import numbers
 import operator
@@ -12,6 +11,8 @@ import typing
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, Literal, Self, cast
+
+from analognn._wording import quoted, suggest
 
 OFF = "off"  # TOML has no None
 
@@ -114,7 +115,7 @@ class Description:
         values = dict(values)
         kind = cls._kind(values.pop("kind")) if "kind" in values else cls
         if kind is Description:
-            raise ValueError(f'The settings need a "kind", one of {_quoted(sorted(_kinds))}.')
+            raise ValueError(f'The settings need a "kind", one of {quoted(sorted(_kinds), limit=40)}.')
         kind._check_names(values)
         hints = _hints(cast(Any, kind))
         return kind(**{name: kind._from_plain(name, value, hints.get(name, Any)) for name, value in values.items()})
@@ -227,12 +228,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     return OFF if value is None else value
-
-
-def _quoted(names: Iterable[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names)
-
-
-def suggest(name: Any, known: list[str]) -> str:
-    nearest = difflib.get_close_matches(str(name), known, n=1)
-    return f'Did you mean "{nearest[0]}"?' if nearest else f"Choose from {_quoted(known)}."

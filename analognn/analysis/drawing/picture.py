@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from analognn._wording import quoted
 from analognn.analysis.drawing import dot
 from analognn.analysis.drawing.folding import View, views
 from analognn.analysis.to_json import graph_data
 from analognn.graph import GraphError, Network
-from analognn.graph.introspect import planner_of, quoted
+from analognn.graph.introspect import planner_of
 
 
 class Picture:

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from analognn._wording import quoted
 from analognn.graph import GraphError
-from analognn.graph.introspect import quoted
 
 
 def outputs_by_name(result: Any) -> dict[str, Tensor]:

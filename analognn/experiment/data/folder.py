@@ -18,8 +18,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from analognn._wording import suggest
 from analognn.experiment.data.split import Data, Images, Split
-from analognn.experiment.errors import ExperimentError, suggest
+from analognn.experiment.errors import ExperimentError
 
 IN_MEMORY_BYTES = 2**31  # a larger set is decoded batch by batch; a larger archive is refused
 MIXED_SIDE = 64  # the most that images of differing sizes are scaled to, unless a size is given

@@ -12,9 +12,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from analognn._wording import suggest
 from analognn.experiment.data import folder, idx
 from analognn.experiment.data.split import Data, Split
-from analognn.experiment.errors import ExperimentError, suggest
+from analognn.experiment.errors import ExperimentError
 from analognn.experiment.names import DATA_SETS
 
 _IDX_SETS = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}

@@ -8,7 +8,8 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from analognn.graph.errors import GraphError, display, nearest
+from analognn._wording import nearest
+from analognn.graph.errors import GraphError, display
 from analognn.graph.model.index import ModelIndex
 from analognn.graph.recording.trace import Frame
 

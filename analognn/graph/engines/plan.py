@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from analognn._wording import quoted
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.kinds import Detach
 from analognn.graph.engines.static import StaticEngine, why_not_static
 from analognn.graph.engines.stepwise import StepwiseEngine
-from analognn.graph.errors import display, quoted, warn
+from analognn.graph.errors import display, warn
 from analognn.graph.lower.backward import BackwardNode, build_backward, reached
 from analognn.graph.lower.program import Program
 from analognn.graph.runtime.run_state import RunState

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from analognn._wording import quoted
 from analognn.graph.edit.edge_table import EdgeTable
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.engines.plan import Plan
 from analognn.graph.engines.repeats import Hit, Repeats
 from analognn.graph.engines.stepwise import Observer
-from analognn.graph.errors import GraphError, Outdated, quoted, warn
+from analognn.graph.errors import GraphError, Outdated, warn
 from analognn.graph.lower.program import Program
 from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.pytree import Spec, flatten, unflatten

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from analognn._torch_private import transform_depth
-from analognn.graph.errors import GraphError, name_node, quoted
+from analognn._wording import quoted
+from analognn.graph.errors import GraphError, name_node
 from analognn.graph.model.pytree import Spec, is_signal, unflatten
 from analognn.graph.product import Reports, collecting_reports
 from analognn.graph.runtime.run_state import RunState

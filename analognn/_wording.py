@@ -1,0 +1,29 @@
+"""Names in error messages: listing them, and saying which one the user may have meant."""
+
+import difflib
+from collections.abc import Iterable
+
+
+def quoted(names: Iterable[str], limit: int = 8) -> str:
+    names = list(names)
+    shown = ", ".join(f'"{name}"' for name in names[:limit])
+    return shown + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+def closest(word: object, names: Iterable[str], count: int = 1, cutoff: float = 0.6) -> list[str]:
+    """The names that look most like `word`, in their given order. Case does not matter."""
+    folded = {name.lower(): name for name in names if name}
+    close = difflib.get_close_matches(str(word).lower(), folded, count, cutoff)
+    return [name for key, name in folded.items() if key in close]
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """One sentence with the nearest of a few choices, or with all of them if none is near."""
+    if close := closest(word, choices := list(choices)):
+        return f"Did you mean {quoted(close)}?"
+    return f"Choose from {quoted(choices, limit=40)}." if choices else "Nothing can be set here."
+
+
+def nearest(word: str, names: Iterable[str]) -> str:
+    """The three nearest of a model's names, which are too many to list."""
+    return f"Nearest: {quoted(close)}. " if (close := closest(word, names, 3, 0)) else ""
