@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import math
 import os
@@ -11,12 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from analognn import _settings
+from analognn._text import read_text
 
 MAX_BYTES = 16 * 2**20
 
 _NUMBER = re.compile(r"[+-]?[\d.,]*\d[\d.,]*(e[+-]?\d+)?|[+-]?(nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}(\1\d{3})*")
-_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ \u00a0\u202f'’](?=\d{3}(\D|$))")
+_SPACED_THOUSANDS = re.compile(r"(?<=\d)[ \u00a0\u202f'’\x92](?=\d{3}(\D|$))")  # \x92 is Windows's ’ read as Latin-1
 _REMARK = re.compile(r"\s*#(?![^\sa-z;,|]+[\t;,| ]+[-+.\d#])")  # but not a spreadsheet's #DIV/0! beside a value
 _DELIMITERS = ("\t", ";", "|", ",", " ")  # a comma may be a decimal mark, so the surer ones come first
 
@@ -36,41 +36,33 @@ class _LineError(ValueError):
         super().__init__(f"line {row.line} ({row.text[:80]!r}) {problem}")
 
 
-def read_points(path: str | os.PathLike[str], decimal: str | None = None) -> tuple[list[float], list[float]]:
+def read_points(
+    path: str | os.PathLike[str], columns: tuple[str, str], decimal: str | None = None
+) -> tuple[list[float], list[float]]:
+    """Both columns, sorted by the first. `columns` is what the errors call them, and `decimal` is the decimal mark."""
     _settings.one_of(".", ",", None)("decimal", decimal)
+    key, value = columns
     try:
-        rows, delimiter = _table(_text(Path(path)))
+        text = read_text(Path(path), MAX_BYTES, "the file is over the limit of 16 MiB. Keep fewer points.")
+        if "\0" in text:
+            raise ValueError("this is no text file. Save the sheet as CSV, in UTF-8.")
+        rows, delimiter = _table(text, f"two columns, {key} and then {value}")
         decimal = decimal or _decimal_mark(rows, delimiter)
         points: dict[float, tuple[float, int]] = {}
         for row in rows:
             x, y = (_value(cell, decimal, row) for cell in row.cells)
             earlier, line = points.setdefault(x, (y, row.line))
             if earlier != y:
-                raise _LineError(row, f"gives another output for the input of line {line}. Keep one, or average them.")
+                raise _LineError(row, f"gives another {value} for the {key} of line {line}. Keep one, or average them.")
         if len(points) < 2:
-            raise _LineError(rows[0], "is the only point. A curve needs at least 2.")
+            raise _LineError(rows[0], "is the only point. A table needs at least 2.")
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from None
-    return list(points), [y for y, _ in points.values()]
+    return sorted(points), [points[x][0] for x in sorted(points)]
 
 
-def _text(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise ValueError(f"the file is over the limit of {MAX_BYTES // 2**20} MiB. Keep fewer points.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    if b"\0" in data:
-        raise ValueError("this is no text file. Save the sheet as CSV, in UTF-8.")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")  # only titles and units differ between such code pages
-
-
-def _table(text: str) -> tuple[list[_Row], str]:
-    """The rows that hold points, and what separates their cells."""
+def _table(text: str, layout: str) -> tuple[list[_Row], str]:
+    """The rows that hold points, and what separates their cells. `layout` describes the columns for an error."""
     lines = [
         (number, line)
         for number, line in enumerate(re.split(r"\r\n|\r|\n", text.replace("−", "-")), start=1)
@@ -93,13 +85,13 @@ def _table(text: str) -> tuple[list[_Row], str]:
         first -= 1
     if first == len(rows):
         last = f" (line {rows[-1].line} is {rows[-1].text[:80]!r})" if rows else ""
-        raise ValueError(f"no line holds two numbers and nothing else{last}. Save two columns: input, then output.")
+        raise ValueError(f"no line holds two numbers and nothing else{last}. Save {layout}.")
     for row in rows[first:]:
         if not row.is_point:
             raise _LineError(
                 row,
-                f"is not two numbers, but {len(row.cells)} cell(s): {row.cells[:6]}. Keep two columns, input and "
-                "output; with decimal commas separate them by semicolons; and start a remark with #.",
+                f"is not two numbers, but {len(row.cells)} cell(s): {row.cells[:6]}. Keep {layout}; "
+                "with decimal commas separate them by semicolons; and start a remark with #.",
             )
     return rows[first:], delimiter
 

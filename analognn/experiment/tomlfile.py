@@ -1,12 +1,12 @@
 """Reading TOML as people save it, and nested tables as dotted keys."""
 
-import codecs
 import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from analognn._text import read_text
 from analognn.experiment.errors import ExperimentError
 
 MAX_BYTES = 2**20
@@ -15,13 +15,11 @@ _BACKSLASH = "Write a Windows path in single quotes, as in 'C:\\data', or with f
 
 def read(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
+        text = re.sub("\r\n?", "\n", read_text(path, MAX_BYTES, "is over 1 MiB"))
     except OSError as error:
         raise ExperimentError(f"{path} cannot be read: {error.strerror}. Give the path of a TOML file.") from error
-    if len(content) > MAX_BYTES:
-        raise ExperimentError(f"{path} is over 1 MiB. Is it the TOML file that you meant?")
-    text = re.sub("\r\n?", "\n", _decode(content))
+    except ValueError as error:
+        raise ExperimentError(f"{path} {error}. Is it the TOML file that you meant?") from None
     if not text.strip():
         raise ExperimentError(f"{path} is empty. Was it saved? To use the defaults, give no file.")
     try:
@@ -35,16 +33,6 @@ def read(path: Path) -> dict[str, Any]:
         if isinstance(value, str) and re.search("[\0-\x1f]", value):
             raise ExperimentError(f"{path}: {key} = {value!r} holds a control character. {_BACKSLASH}")
     return table
-
-
-def _decode(content: bytes) -> str:
-    """Notepad and PowerShell write byte-order marks, UTF-16 and the Western code page."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
 
 
 def _advice(line: str) -> str:

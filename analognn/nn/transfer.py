@@ -94,7 +94,7 @@ class MeasuredCurve(Elementwise):
 
         `decimal` is "." or ",". It is needed only where the file does not show which it uses.
         """
-        return cls(*read_points(path, decimal), learn=learn)
+        return cls(*read_points(path, ("input", "output"), decimal), learn=learn)
 
     def operands(self, x: Tensor) -> dict[str, Tensor | float]:
         dtype = torch.promote_types(x.dtype, torch.float32)

@@ -89,3 +89,39 @@ def test_a_measured_table_is_interpolated():
 def test_a_bad_table_is_refused(levels, spread, message):
     with pytest.raises(ValueError, match=message):
         MeasuredDevice(levels, spread)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"2,0.1\n10,0.5\n50,0.3\n",
+        "Wafer 3\r\nG (µS);σ (µS)\r\n50;0,3\r\n2;0,1\r\n10;0,5\r\n".encode("utf-16"),
+        "level (µS)\tspread (µS)\n10\t0.5\n50\t0.3\n2\t0.1\n10\t0.5\n".encode("cp1252"),
+    ],
+)
+def test_a_table_loads_from_a_file_in_any_row_order(tmp_path, content):
+    (tmp_path / "device.csv").write_bytes(content)
+    assert MeasuredDevice.from_csv(tmp_path / "device.csv") == MeasuredDevice([2, 10, 50], [0.1, 0.5, 0.3])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("2,0.1\n10,0.5\n2,0.2\n", "device.csv: line 3 .*another spread for the level of line 1"),
+        ("2,0.1,7\n10,0.5,7\n", "device.csv: line 1 .*two columns, level and then spread"),
+        ("spread,level\n0.1,2\n0.5,10\n", "device.csv: .*columns swapped"),
+        ("2,0.1\n", "device.csv: line 1 .*at least 2"),
+        ("2,0.1\n10,-0.5\n", r"spread\[1\] is -0.5"),
+    ],
+)
+def test_a_bad_file_is_refused_in_the_words_of_a_device(tmp_path, text, message):
+    (tmp_path / "device.csv").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        MeasuredDevice.from_csv(tmp_path / "device.csv")
+
+
+def test_the_decimal_mark_of_a_file_can_be_given(tmp_path):
+    (tmp_path / "device.csv").write_text("2;1\n10;1,250\n")
+    with pytest.raises(ValueError, match="ambiguous"):
+        MeasuredDevice.from_csv(tmp_path / "device.csv")
+    assert MeasuredDevice.from_csv(tmp_path / "device.csv", decimal=",").spread == (1, 1.25)

@@ -105,6 +105,11 @@ def read(tmp_path):
         '"V","P"\n"-1,5","0,25"\n"0","2"\n"2","1250,5"\n',
         'V,P\n-1.5,.25\n+0,2.\n2,"1,250.5"\n',
         "2024 sweep\nV P\n  -1.5   0.25\n   0     2\n   2  1250.5\n",
+        "V;P\n-1,5;0,25\n0;2\n2;1\xa0250,5\n".encode("cp1252"),
+        "V;P\n-1.5;0.25\n0;2\n2;1’250.5\n".encode("cp1252"),
+        b"\x8d\x81 title\nV;P\n-1.5;0.25\n0;2\n2;1\x92250.5\n",  # cp1252 lacks the first two bytes
+        b"\x8d\x81 title\nV;P\n-1,5;0,25\n0;2\n2;1\xa0250,5\n",
+        "\ufeff-1.5,0.25\n0,2\n2,1250.5\n".encode("utf-16-be"),
         ";V;P\n;-1.5;0.25\n;0;2\n;2;1250.5\n",
     ],
 )
@@ -129,6 +134,8 @@ def test_a_curve_loads_as_instruments_and_spreadsheets_save_it(read, content):
         ("x,y\n0,1\n", r"line 2 .*at least 2"),
         ("0.5\n1.5\n2.5\n", r"line 1 .*not two numbers"),
         ("", "no line holds two numbers"),
+        ("\ufeff", "no line holds two numbers"),
+        ("0,1\n1,2\n".encode("utf-16-le"), "Save the sheet as CSV"),
         (b"PK\x03\x04\0\0", "Save the sheet as CSV"),
     ],
 )

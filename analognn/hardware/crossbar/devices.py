@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from analognn._tables import read_points
 from analognn.hardware.description import Description, setting
 
 Draw = Callable[[str], Tensor]
@@ -145,6 +148,37 @@ class MeasuredDevice(Device):
 
     levels: tuple[float, ...]
     spread: tuple[float, ...]
+
+    @classmethod
+    def from_csv(cls, path: str | os.PathLike[str], *, decimal: str | None = None) -> Self:
+        """Read the table from a file, as instruments and spreadsheets save it.
+
+        Args:
+            path: A text file of at most 16 MiB with two columns: the level in µS, and then its spread in µS. The rows
+                may be in any order. A title and a header are skipped, so it is the columns' order that counts.
+            decimal: The decimal mark, "." or ",". It is needed only where the file does not show which it uses.
+
+        Returns:
+            The device, with its levels sorted.
+
+        Raises:
+            ValueError: A line is not two finite numbers or can be read in two ways, a value is negative, a level has
+                two spreads, or a spread is above the highest level, which suggests that the columns are swapped.
+            OSError: The file cannot be opened.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("device.csv").write_text("level;spread\\n50;0,9\\n2;0,1\\n")
+            >>> ann.hardware.MeasuredDevice.from_csv("device.csv")
+            MeasuredDevice(levels=(2.0, 50.0), spread=(0.1, 0.9))
+        """
+        levels, spread = read_points(path, ("level", "spread"), decimal)
+        if max(spread) > levels[-1]:
+            raise ValueError(
+                f"{os.fspath(path)}: the spread {max(spread):g} is above the highest level, {levels[-1]:g}. "
+                "Are the columns swapped? Save the level first and then the spread, both in µS."
+            )
+        return cls(tuple(levels), tuple(spread))
 
     def check(self) -> None:
         if len(self.levels) != len(self.spread) or len(self.levels) < 2:
