@@ -1,8 +1,7 @@
-"""Checks on settings, whose errors name the value and the fix. Each takes `(label, value)`."""
+"""Checks on the settings of effects, whose errors name the value and the fix. Each takes `(label, value)`."""
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -10,52 +9,39 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from analognn._rules import Rule, one_of, within
+
 Check = Callable[[str, Any], None]
 
 
-def number(wanted: str, holds: Callable[[Any], Any], *, tensors: bool = True) -> Check:
-    """A check that a real number, or every element of a tensor, is as `wanted` says."""
+def number(wanted: str, *, tensors: bool = True, whole: bool = False, **limits: Any) -> Check:
+    """A check that a real number, or every element of a tensor, is `within` the limits, which `wanted` describes."""
+    inside = within(**limits).holds
+    rule = Rule(wanted, (lambda value: inside(value) & (value % 1 == 0)) if whole else inside)
 
     def check(label: str, value: Any) -> None:
         if tensors and isinstance(value, Tensor) and not value.is_complex() and value.dtype != torch.bool:
-            wrong = value.detach()[~holds(value.detach())]
-            if len(wrong):
+            if len(wrong := value.detach()[~rule.holds(value.detach())]):
                 raise ValueError(f"{label} must be {wanted}, but the tensor holds {wrong[0].item()!r}.")
         elif not isinstance(value, numbers.Real) or isinstance(value, bool):
             raise TypeError(f"{label} must be {wanted}, not the {type(value).__name__} {value!r}.")
-        elif not holds(value):
-            raise ValueError(f"{label} must be {wanted}, not {value!r}.")
+        else:
+            rule(label, value)
 
     return check
-
-
-real = number("a number", lambda value: value == value)
-finite = number("a finite number", lambda value: abs(value) < math.inf)
-positive = number("a finite number above 0", lambda value: (value > 0) & (value < math.inf))
-non_negative = number("0 (off) or a finite number above 0", lambda value: (value >= 0) & (value < math.inf))
-fraction = number("a number from 0 to 1", lambda value: (value >= 0) & (value <= 1))
-leakage = number("a probability in [0, 1), such as 0.5", lambda value: 0 <= value < 1, tensors=False)
 
 
 def whole(low: int, high: int, *, tensors: bool = False) -> Check:
-    return number(
-        f"a whole number from {low} to {high}",
-        lambda value: (value >= low) & (value <= high) & (value % 1 == 0),
-        tensors=tensors,
-    )
+    return number(f"a whole number from {low} to {high}", tensors=tensors, whole=True, at_least=low, at_most=high)
 
 
+real = number("a number", finite=False)
+finite = number("a finite number")
+positive = number("a finite number above 0", above=0)
+non_negative = number("0 (off) or a finite number above 0", at_least=0)
+fraction = number("a number from 0 to 1", at_least=0, at_most=1)
+leakage = number("a probability in [0, 1), such as 0.5", tensors=False, at_least=0, below=1)
 precision = whole(1, 2**31 - 1, tensors=True)
-
-
-def one_of(*options: Any) -> Check:
-    def check(label: str, value: Any) -> None:
-        if not any(type(value) is type(option) and value == option for option in options):
-            raise ValueError(f"{label} must be {' or '.join(map(repr, options))}, not {value!r}.")
-
-    return check
-
-
 flag = one_of(True, False)
 
 

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from analognn import _settings
+from analognn._rules import one_of
 from analognn._text import read_text
 
 MAX_BYTES = 16 * 2**20
@@ -40,7 +40,7 @@ def read_points(
     path: str | os.PathLike[str], columns: tuple[str, str], decimal: str | None = None
 ) -> tuple[list[float], list[float]]:
     """Both columns, sorted by the first. `columns` is what the errors call them, and `decimal` is the decimal mark."""
-    _settings.one_of(".", ",", None)("decimal", decimal)
+    one_of(".", ",", None)("decimal", decimal)
     key, value = columns
     try:
         text = read_text(Path(path), MAX_BYTES, "the file is over the limit of 16 MiB. Keep fewer points.")

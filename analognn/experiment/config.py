@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
+from analognn._rules import Rule, one_of, within
 from analognn._wording import closest, suggest
 from analognn.experiment import chips, tomlfile
 from analognn.experiment.errors import ExperimentError
@@ -22,16 +23,25 @@ NAMED_TABLES = ("data", "model", "hardware")
 class _Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    @field_validator("*")
+    @classmethod
+    def _follow_rules(cls, value: Any, info: ValidationInfo) -> Any:
+        """pydantic has checked the type. The limits and choices are the rules in the field's annotation."""
+        for rule in cls.model_fields[str(info.field_name)].metadata:
+            if isinstance(rule, Rule) and value is not None and not rule.holds(value):
+                raise ValueError(f"should be {rule.wanted}")
+        return value
+
 
 class DataTable(_Table):
     name: str = Field(default="digits", min_length=1)
     dir: str | None = None
-    size: int | None = Field(default=None, ge=1, le=4096)
-    pixels: Literal["auto", "unit", "signed"] = "auto"
-    shift: int = Field(default=0, ge=0, le=1024)
+    size: Annotated[int | None, within(at_least=1, at_most=4096)] = None
+    pixels: Annotated[str, one_of("auto", "unit", "signed")] = "auto"
+    shift: Annotated[int, within(at_least=0, at_most=1024)] = 0
     flip: bool = False
-    train_images: int | None = Field(default=None, ge=2)
-    test_images: int | None = Field(default=None, ge=1)
+    train_images: Annotated[int | None, within(at_least=2)] = None
+    test_images: Annotated[int | None, within(at_least=1)] = None
 
 
 class ModelTable(_Table):
@@ -48,23 +58,23 @@ class HardwareTable(_Table):
     name: str = "signal-chain"
     only: list[str] | None = None
     skip: list[str] | None = None
-    age: float | None = Field(default=None, ge=0)
+    age: Annotated[float | None, within(at_least=0)] = None
 
 
 class TrainingTable(_Table):
-    epochs: int = Field(default=10, ge=1)
-    batch_size: int = Field(default=128, ge=1)
-    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
-    lr: float = Field(default=2e-3, gt=0)
-    momentum: float = Field(default=0.9, ge=0, lt=1)
-    weight_decay: float = Field(default=0.0, ge=0)
-    schedule: Literal["cosine", "constant"] = "cosine"
+    epochs: Annotated[int, within(above=0)] = 10
+    batch_size: Annotated[int, within(at_least=1)] = 128
+    optimizer: Annotated[str, one_of("adam", "adamw", "sgd")] = "adam"
+    lr: Annotated[float, within(above=0)] = 2e-3
+    momentum: Annotated[float, within(at_least=0, below=1)] = 0.9
+    weight_decay: Annotated[float, within(at_least=0)] = 0.0
+    schedule: Annotated[str, one_of("cosine", "constant")] = "cosine"
     hardware_aware: bool = True
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
 
 
 class Experiment(_Table):
-    seed: int = Field(default=0, ge=0, lt=2**63)
+    seed: Annotated[int, within(at_least=0, below=2**63)] = 0
     analysis: bool = True
     data: DataTable = Field(default_factory=DataTable)
     model: ModelTable = Field(default_factory=ModelTable)
@@ -159,7 +169,8 @@ def _explain(error: Mapping[str, Any]) -> str:
     key = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
         return f'The key "{key}" is unknown. {_nearest_key(key)}'
-    wanted = "should be a table" if error["type"] == "model_type" else error["msg"].removeprefix("Input ")
+    message = error["msg"].removeprefix("Input ").removeprefix("Value error, ")
+    wanted = "should be a table" if error["type"] == "model_type" else message
     return f"{key} = {repr(error['input'])[:100]}: {wanted}."
 
 

@@ -5,19 +5,18 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
-import operator
 import types
 import typing
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, Literal, Self, cast
 
+from analognn._rules import one_of, within
 from analognn._wording import quoted, suggest
 
 OFF = "off"  # TOML has no None
 
 _kinds: dict[str, type[Description]] = {}
-_LIMITS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 
 
 def setting(
@@ -36,11 +35,7 @@ def setting(
     `off` is its value in `ideal()`. `needs` names settings that must be on while this one is. `brings` names settings
     that `ideal` turns on with it, although it is no mistake to turn them off.
     """
-    limits = {
-        words: limit
-        for words, limit in zip(_LIMITS, (at_least, above, at_most, below), strict=True)
-        if limit is not None
-    }
+    limits = within(at_least=at_least, above=above, at_most=at_most, below=below)
     metadata: dict[str, Any] = {"limits": limits, "needs": needs, "brings": needs + brings}
     if off is not dataclasses.MISSING:
         metadata["off"] = off
@@ -73,8 +68,10 @@ class Description:
             except TypeError:
                 raise TypeError(f"{label}: {field.name} must be {_in_words(hint)}.") from None
             object.__setattr__(self, field.name, value)
-            if isinstance(value, int | float):
-                _check_number(label, field, value, optional=_allows_none(hint))
+            limits = field.metadata.get("limits", within())
+            if isinstance(value, int | float) and not limits.holds(value):
+                wanted = limits.wanted if math.isfinite(value) else "finite"
+                raise ValueError(f"{label}: {field.name} must be {wanted}{', or None' if _allows_none(hint) else ''}.")
         for name, needed in self._unmet(vars(self), "needs"):
             default = self.__dataclass_fields__[needed].default
             raise ValueError(
@@ -164,14 +161,6 @@ class Description:
         ]
 
 
-def _check_number(label: str, field: dataclasses.Field[Any], value: float, *, optional: bool) -> None:
-    limits = field.metadata.get("limits", {})
-    if math.isfinite(value) and all(_LIMITS[words](value, limit) for words, limit in limits.items()):
-        return
-    wanted = [f"{words} {limit:g}" for words, limit in limits.items()] if math.isfinite(value) else ["finite"]
-    raise ValueError(f"{label}: {field.name} must be {' and '.join(wanted)}{', or None' if optional else ''}.")
-
-
 @cache
 def _hints(cls: type) -> dict[str, Any]:
     try:
@@ -214,7 +203,7 @@ def _in_words(hint: Any) -> str:
 
     def one(option: Any) -> str:
         if typing.get_origin(option) is Literal:
-            return " or ".join(map(repr, typing.get_args(option)))
+            return one_of(*typing.get_args(option)).wanted
         if typing.get_origin(option) is tuple:
             return f"a list, each item {_in_words(typing.get_args(option)[0])}"
         return words.get(option) or f"an instance of {getattr(option, '__name__', option)}"

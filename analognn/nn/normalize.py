@@ -53,7 +53,7 @@ class LpNorm(Checked, Elementwise):
     """
 
     checks: ClassVar[dict[str, Check]] = {
-        "p": _settings.number("a number above 0, such as 1, 2 or math.inf", lambda p: p > 0, tensors=False),
+        "p": _settings.number("a number above 0, such as 1, 2 or math.inf", tensors=False, above=0, finite=False),
         "per": _settings.one_of("sample", "tensor"),
         "unit_max": _settings.flag,
     }

@@ -25,7 +25,7 @@ class BinaryStep(Checked, Elementwise):
     checks: ClassVar[dict[str, Check]] = {
         "threshold": _settings.finite,
         "slope": _settings.non_negative,
-        "width": _settings.number("a number above 0, or math.inf", lambda width: width > 0),
+        "width": _settings.number("a number above 0, or math.inf", above=0, finite=False),
     }
 
     def __init__(
