@@ -6,7 +6,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -78,7 +78,7 @@ def flatten(result: Any) -> Sequence[Any]:
     return result if isinstance(result, tuple | list) else (result,)
 
 
-class RemoteDevice:
+class RemoteDevice(session.Closing):
     """Call a served function with tensors, as when measuring pairs for `fit_twin`. It passes no gradient.
 
     It connects on the first call, and again after a fault. A copy has a connection of its own.
@@ -112,12 +112,6 @@ class RemoteDevice:
     def close(self) -> None:
         """Drop the connection. Another call opens a new one."""
         self._client.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         return str(self._client)

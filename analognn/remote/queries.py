@@ -7,7 +7,7 @@ import copy
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import zenoh
 from torch import Tensor
@@ -118,7 +118,7 @@ def _site_from(given: Any) -> Any:
     raise RemoteError("the message is malformed (its site is neither a name nor a kind with paths).")
 
 
-class RemoteHistory:
+class RemoteHistory(session.Closing):
     """The `History` that `serve_history` offers as `name`, with the same questions. Sites must select by path.
 
     The other arguments are those of `RemoteDevice`. Any refusal, such as of a step that is gone, is a `RemoteError`.
@@ -171,12 +171,6 @@ class RemoteHistory:
             self._subscriptions.pop().close()
         self._client.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _ask(self, request: Message) -> Message:
         return self._client.send(self._client.pack(request))
 
@@ -194,7 +188,7 @@ class RemoteHistory:
             raise RemoteError(f"The reply of the {self._client} is malformed (names and tensors differ).") from None
 
 
-class Subscription:
+class Subscription(session.Closing):
     """It has a connection of its own, so that a question which times out does not end it."""
 
     def __init__(self, client: Client, output: str, callback: Callable[[int, Tensor], object]) -> None:
@@ -214,9 +208,3 @@ class Subscription:
         with contextlib.suppress(zenoh.ZError):  # it is closed already
             self._subscriber.undeclare()
         self._client.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -23,7 +23,7 @@ MAX_WAITING = 32
 _log = logging.getLogger("analognn.remote")
 
 
-class Server:
+class Server(session.Closing):
     """A running server. `endpoint` is where it listens. `close()` it, or use it in a `with`."""
 
     def __init__(
@@ -65,12 +65,6 @@ class Server:
         if self._thread not in (None, threading.current_thread()):
             self._thread.join()
         session.close(self._session)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _start(self) -> Self:
         self._thread = threading.Thread(target=self._work, name=f"analognn.remote {self.name}", daemon=True)

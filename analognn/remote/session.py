@@ -10,7 +10,7 @@ import os
 import re
 import socket
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import zenoh
 
@@ -19,6 +19,19 @@ Config = Mapping[str, Any] | str | os.PathLike[str] | None
 
 _ENDPOINT = re.compile(r"(tcp|tls|quic)/(\[[0-9A-Fa-f:.]+\]|[\w.-]+):([0-9]{1,5})")
 _MAX_CONFIG_BYTES = 2**20
+
+
+class Closing:
+    """Something that a `with` block closes at its end."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 def key(name: str, topic: str) -> str:
