@@ -123,14 +123,14 @@ def anchor(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             continue
         paths = [(folder / os.path.expanduser(form)).resolve() for form in (text, text.replace("\\", "/"))]
         if found := next(filter(Path.exists, paths), paths[1] if key == "dir" else None):
-            table = tomlfile.put(table, f"data.{key}", str(found))
+            table = tomlfile.put(table, {f"data.{key}": str(found)})
     return table
 
 
 def override(table: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Apply flags, given by dotted key. Also returns the hardware settings that a change of hardware left behind."""
     table, dropped = dict(table), []
-    given = tomlfile.flatten(anchor(_nest(flags), Path.cwd()))
+    given = tomlfile.flatten(anchor(tomlfile.put({}, flags), Path.cwd()))
     hardware = table.get("hardware")
     if "hardware.name" in given and isinstance(hardware, Mapping):
         old, new = hardware.get("name", HardwareTable().name), given["hardware.name"]
@@ -138,16 +138,7 @@ def override(table: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[dict[s
             kept = chips.portable_settings(new)
             dropped = [key for key in hardware if key != "name" and key not in kept]
             table["hardware"] = {key: value for key, value in hardware.items() if key in kept}
-    for key, value in given.items():
-        table = tomlfile.put(table, key, value)
-    return table, dropped
-
-
-def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in flat.items():
-        table = tomlfile.put(table, key, value)
-    return table
+    return tomlfile.put(table, given), dropped
 
 
 def resolve(table: Mapping[str, Any]) -> Experiment:

@@ -1,4 +1,4 @@
-"""What a run finds out about its own layers, for TensorBoard and for its report."""
+"""What a run records of its curves and its own layers, for TensorBoard and for its report."""
 
 from __future__ import annotations
 
@@ -27,18 +27,30 @@ _EXPLAINED = 8  # for the record of one step
 _RANKED = 128, 2000  # the fewest and the most for the sensitivity
 _RANKING_SHARE = 0.2  # of the images that were trained on
 _QUIET_SECONDS = 10.0  # the record of a step is not written more often, but for the last
+_SCALARS = {
+    "train_loss": "train/loss",
+    "train_accuracy": "train/accuracy",
+    "test_loss": "test/loss",
+    "test_accuracy": "test/accuracy",
+    "lr": "train/lr",
+}
 
 
 class Inspector:
-    """It looks at the network as it is tested: in evaluation mode, on test images. That changes nothing."""
+    """Logs each epoch's curves and, if the experiment asks for an analysis, what happens in the layers.
+
+    It looks at the network as it is tested: in evaluation mode, on test images. That changes nothing.
+    """
 
     def __init__(self, trainer: Trainer, folder: Path, writer: SummaryWriter) -> None:
         self._trainer, self._folder, self._writer = trainer, folder, writer
+        self._net: graph.Network | None = None  # stays None without an analysis, and becomes it after a failure
+        if not trainer.experiment.analysis:
+            return
         count = min(max(_PIXELS // math.prod(trainer.data.shape[1:]), 2), _BATCH)
         self._x, labels = (t.to(trainer.team.device) for t in trainer.data.test.subset(count)[:])
         self._loss = lambda logits: F.cross_entropy(logits, labels[: len(logits)])
         self._saved_at = -math.inf
-        self._net: graph.Network | None = None
         with self._guarded():
             net = trainer.net
             self._net = net if isinstance(net, graph.Network) else graph.record(net, self._x[:_EXPLAINED])
@@ -46,18 +58,23 @@ class Inspector:
                 analysis.write_tensorboard(self._net, folder)
 
     def epoch(self) -> None:
+        row = self._trainer.history[-1]
+        for key, tag in _SCALARS.items():
+            self._writer.add_scalar(tag, row[key], row["epoch"])
         if self._net is not None:
             with self._guarded(), self._looking(self._net) as net:
                 diagnosis = analysis.diagnose(net, self._loss, self._x)
                 self._log(diagnosis, len(self._trainer.history))
                 if time.monotonic() - self._saved_at > _QUIET_SECONDS:
                     self._save(net, diagnosis, None)
+        self._writer.flush()
 
     def finish(self) -> None:
         if self._net is not None:
             with self._guarded(), self._looking(self._net) as net:
                 diagnosis = analysis.diagnose(net, self._loss, self._x)
                 self._save(net, diagnosis, self._ranking(net, len(diagnosis.layers)))
+        self._writer.flush()
 
     @contextmanager
     def _looking(self, net: graph.Network) -> Iterator[graph.Network]:

@@ -1,4 +1,4 @@
-"""What a run tells TensorBoard."""
+"""Opening TensorBoard's log files, for runs and for sweeps."""
 
 from __future__ import annotations
 
@@ -8,17 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from torch.utils.tensorboard import SummaryWriter
-
-from analognn.experiment.inspection import Inspector
-from analognn.experiment.trainer import Trainer
-
-_SCALARS = {
-    "train_loss": "train/loss",
-    "train_accuracy": "train/accuracy",
-    "test_loss": "test/loss",
-    "test_accuracy": "test/accuracy",
-    "lr": "train/lr",
-}
 
 
 @contextmanager
@@ -36,22 +25,3 @@ def open_writer(folder: Path, purge_step: int | None = None) -> Iterator[Summary
             yield writer
     finally:
         threading.excepthook = previous
-
-
-class Logs:
-    def __init__(self, trainer: Trainer, folder: Path, writer: SummaryWriter) -> None:
-        self.trainer, self.writer = trainer, writer
-        self.inspector = Inspector(trainer, folder, writer) if trainer.experiment.analysis else None
-
-    def epoch(self) -> None:
-        row = self.trainer.history[-1]
-        for key, tag in _SCALARS.items():
-            self.writer.add_scalar(tag, row[key], row["epoch"])
-        if self.inspector is not None:
-            self.inspector.epoch()
-        self.writer.flush()
-
-    def finish(self) -> None:
-        if self.inspector is not None:
-            self.inspector.finish()
-        self.writer.flush()

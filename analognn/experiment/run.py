@@ -18,7 +18,8 @@ from analognn.experiment.config import Experiment
 from analognn.experiment.data.load import load_data
 from analognn.experiment.data.split import Data
 from analognn.experiment.errors import ExperimentError, RunStopped
-from analognn.experiment.logs import Logs, open_writer
+from analognn.experiment.inspection import Inspector
+from analognn.experiment.logs import open_writer
 from analognn.experiment.trainer import Trainer
 
 
@@ -66,11 +67,11 @@ def run(
 def _train(trainer: Trainer, folder: Path, tell: Callable[[str], None], progress: bool) -> dict[str, Any]:
     crew, epochs = trainer.team, trainer.settings.epochs
     with ExitStack() as stack:
-        logs: Logs  # of the first process only
+        logs: Inspector  # of the first process only
 
         def start() -> None:
             nonlocal logs
-            logs = Logs(trainer, folder, stack.enter_context(open_writer(folder, len(trainer.history) + 1)))
+            logs = Inspector(trainer, folder, stack.enter_context(open_writer(folder, len(trainer.history) + 1)))
 
         def keep() -> None:
             # Logs first: a kill before the checkpoint repeats the epoch, and one after it leaves no gap in them.

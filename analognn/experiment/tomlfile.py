@@ -52,12 +52,13 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def put(table: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
-    """A copy of `table` with the dotted `key` set."""
-    head, _, rest = key.partition(".")
-    if not rest:
-        return {**table, head: value}
-    inner = table.get(head, {})
-    if not isinstance(inner, Mapping):
-        raise ExperimentError(f"{key} cannot be set, because {head} = {inner!r} is not a table. Make it one.")
-    return {**table, head: put(inner, rest, value)}
+def put(table: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `table` with `values` set, which are given by dotted key."""
+    table = dict(table)
+    for key, value in values.items():
+        head, _, rest = key.partition(".")
+        inner = table.get(head, {})
+        if rest and not isinstance(inner, Mapping):
+            raise ExperimentError(f"{key} cannot be set, because {head} = {inner!r} is not a table. Make it one.")
+        table[head] = put(inner, {rest: value}) if rest else value
+    return table

@@ -26,9 +26,8 @@ class Trial:
     @property
     def digest(self) -> str:
         """Of every setting that decides the result, so that an edited sweep never reuses a stale trial."""
-        return hashlib.sha256(json.dumps(self.experiment.identity(), sort_keys=True, default=str).encode()).hexdigest()[
-            :12
-        ]
+        settings = json.dumps(self.experiment.identity(), sort_keys=True, default=str)
+        return hashlib.sha256(settings.encode()).hexdigest()[:12]
 
     @property
     def label(self) -> str:
@@ -75,9 +74,8 @@ def read(path: Path, data_dir: str | None = None) -> Grid:
     trials: dict[str, Trial] = {}
     # Seeds vary slowest, so a sweep that is stopped early has covered the whole grid.
     for seed, *values in itertools.product(seeds, *axes.values()):
-        point, table = dict(zip(axes, values, strict=True)), {"analysis": False, **base, "seed": seed}
-        for key, value in point.items():
-            table = tomlfile.put(table, key, value)
+        point = dict(zip(axes, values, strict=True))
+        table = tomlfile.put({"analysis": False, **base, "seed": seed}, point)
         try:
             table, _ = config.override(config.anchor(table, path.parent), {"data.dir": data_dir} if data_dir else {})
             trial = Trial(point, config.resolve(table))

@@ -55,11 +55,8 @@ class Worker:
             print(json.dumps(job), file=process.stdin, flush=True)
             return json.loads(process.stdout.readline())
         self._reap()
-        how = (
-            f"was killed by signal {-process.returncode}"
-            if process.returncode < 0
-            else f"exited with status {process.returncode}"
-        )
+        status = process.returncode
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         return {"error": f"The trial's process {how}. It may have run out of memory."}
 
     def close(self) -> None:
