@@ -82,9 +82,25 @@ def restore(net: nn.Module, state: dict[str, Tensor]) -> None:
 
 
 def load_run(path: str | os.PathLike[str], *, trust_model: bool = False) -> nn.Module:
-    """The network of a run, from its folder or checkpoint file: on its hardware, on the CPU, in evaluation mode.
+    """Load the network that `analognn train` saved.
 
-    A run of a `module:callable` model names code to import and call, so it loads only with `trust_model=True`.
+    Args:
+        path: The run's folder, or a checkpoint file in it.
+        trust_model: Allow a run whose model is a `module:callable`. Loading one imports and calls the code that the
+            checkpoint names, so pass True only for a run that you trust.
+
+    Returns:
+        The trained network on its simulated hardware, on the CPU and in evaluation mode.
+
+    Raises:
+        ExperimentError: There is no checkpoint, it is damaged or from a newer release, it does not fit the model's
+            code, or it needs `trust_model`.
+
+    Example:
+        After `analognn train --out run`:
+
+        >>> net = ann.experiment.load_run("run")  # doctest: +SKIP
+        >>> accuracy = ann.experiment.evaluate(net, ann.experiment.load_data("digits").test)  # doctest: +SKIP
     """
     path = Path(path)
     file = latest(path) if path.is_dir() else path

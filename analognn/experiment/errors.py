@@ -2,7 +2,13 @@
 
 
 class ExperimentError(ValueError):
-    """Bad input: a file, flag or value. The message names it and the fix."""
+    """Bad input: a file, flag or value. The message names it and the fix.
+
+    Example:
+        >>> ann.experiment.build_model("mpl", (1, 8, 8))
+        Traceback (most recent call last):
+        analognn.experiment.errors.ExperimentError: The model "mpl" is unknown. Did you mean "mlp"? ...
+    """
 
 
 class RunStopped(RuntimeError):

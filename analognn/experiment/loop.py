@@ -56,7 +56,30 @@ class Tally:
 def fit(
     net: nn.Module, data: Data, epochs: int = 10, *, lr: float = 2e-3, batch_size: int = 128, progress: bool = True
 ) -> list[float]:
-    """Train with Adam, a cosine decay and cross-entropy. Returns each epoch's mean training loss."""
+    """Train a classifier in place, with Adam, cross-entropy and a learning rate that falls along a cosine.
+
+    Args:
+        net: Any module that gives a score for each class, converted or not. Batches are moved to its device, and it is
+            left in training mode.
+        data: A data set from `load_data`. Only its training images are used.
+        epochs: The number of passes through those images.
+        lr: The learning rate of the first step.
+        batch_size: The number of images in one step.
+        progress: Show a progress bar, if there is a terminal.
+
+    Returns:
+        The mean training loss of each epoch.
+
+    Raises:
+        RuntimeError: The loss turned NaN or infinite.
+
+    Example:
+        >>> data = ann.experiment.load_data("digits")
+        >>> model = ann.experiment.build_model("mlp", data.shape, hidden=[32])
+        >>> first, second = ann.experiment.fit(model, data, epochs=2, progress=False)
+        >>> second < first
+        True
+    """
     optimizer = torch.optim.Adam(net.parameters(), lr=lr)
     steps = len(cut(torch.arange(len(data.train)), batch_size))
     rates = (lr * cosine(step / (epochs * steps)) for step in itertools.count())
@@ -69,7 +92,24 @@ def fit(
 
 
 def evaluate(net: nn.Module, split: Split, batch_size: int = 128) -> float:
-    """The accuracy on `split` as a fraction, in evaluation mode. Hardware noise stays on."""
+    """Measure a classifier's accuracy, in evaluation mode and without gradients.
+
+    Hardware noise stays on, so two calls may differ.
+
+    Args:
+        net: Any module that gives a score for each class. It is put back in the mode that it was in.
+        split: The images to classify, such as `data.test`. There must be at least one.
+        batch_size: The number of images in one call of `net`.
+
+    Returns:
+        The share of the images whose highest score is that of their label, from 0 to 1.
+
+    Example:
+        >>> data = ann.experiment.load_data("digits")
+        >>> untrained = ann.experiment.build_model("mlp", data.shape)
+        >>> ann.experiment.evaluate(untrained, data.test) < 0.3
+        True
+    """
     return measure(net, split, batch_size).accuracy
 
 

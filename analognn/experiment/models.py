@@ -26,9 +26,27 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 
 
 def build_model(name: str, shape: Sequence[int], classes: int = 10, **options: Any) -> nn.Module:
-    """Make `mlp`, `cnn`, `cnn9`, `resnet18` or `module:callable` for images of `shape` (channels, height, width).
+    """Make an untrained image classifier.
 
-    The callable gets `options`, and also `shape` and `classes` if it has parameters with those names.
+    Args:
+        name: "mlp", "cnn", "cnn9", "resnet18", or "module:callable" for a function or class of your own.
+        shape: The channels, height and width of one image, such as `data.shape`.
+        classes: The number of classes.
+        **options: Passed on to the model. All built-in ones but "resnet18" take `activation`, such as "relu" or the
+            default "gelu". "mlp" also takes `hidden`, the widths of its hidden layers. Your own callable also gets
+            `shape` and `classes`, if it has parameters with those names.
+
+    Returns:
+        An ordinary digital module. The built-in ones give one score for each class, with no softmax.
+
+    Raises:
+        ExperimentError: The name or an option is unknown or not valid, the images are too small for the model, or your
+            callable cannot be imported or returns no module.
+
+    Example:
+        >>> model = ann.experiment.build_model("mlp", (1, 8, 8), classes=10, hidden=[32])
+        >>> model(torch.zeros(5, 1, 8, 8)).shape
+        torch.Size([5, 10])
     """
     if ":" not in name and name not in MODELS:
         raise ExperimentError(f'The model "{name}" is unknown. {suggest(name, MODELS)} Your own is module:callable.')

@@ -23,7 +23,29 @@ def write_report(
     *,
     say: Callable[[str], None] = lambda line: None,
 ) -> Path:
-    """Write the page for the run in `folder`, by default to its `report.html`, and return where it is."""
+    """Write one web page for a run, with its curves, its table of layers, their sensitivity and both graphs.
+
+    The page is made from the run's JSON files, so it needs no data and runs no model.
+
+    Args:
+        folder: The folder that `analognn train` wrote. The run must have finished an epoch.
+        out: The file to write, whose name ends in .html or .htm. The default is `report.html` in the run's folder.
+        say: Called with each line of a short summary. Pass `print` to see them.
+
+    Returns:
+        The path of the page.
+
+    Raises:
+        ExperimentError: The folder holds no run, its files are damaged or from a newer release, or `out` has another
+            ending.
+        OSError: The page cannot be written.
+
+    Example:
+        After `analognn train --out run`:
+
+        >>> ann.experiment.write_report("run").name  # doctest: +SKIP
+        'report.html'
+    """
     folder = Path(folder)
     if not (folder / storage.METRICS).is_file():
         raise ExperimentError(

@@ -30,10 +30,29 @@ def setting(
     at_most: float | None = None,
     below: float | None = None,
 ) -> Any:
-    """A field of a `Description`, with its limits.
+    """Declare a field of a `Description`, with its default, its limits, and how it is turned off.
 
-    `off` is its value in `ideal()`. `needs` names settings that must be on while this one is. `brings` names settings
-    that `ideal` turns on with it, although it is no mistake to turn them off.
+    Args:
+        default: The value when none is given. Without one, the setting is required.
+        off: The value that turns this imperfection off, which `ideal()` uses. Without one, `ideal()` keeps the default.
+        needs: The names of settings that must be on while this one is. `ideal` turns them on with it.
+        brings: The names of further settings that `ideal` turns on with it, although it is no mistake to turn them off.
+        at_least: The lowest value that is allowed. All four limits are in the setting's own unit.
+        above: A number that the value must be greater than.
+        at_most: The highest value that is allowed.
+        below: A number that the value must be less than.
+
+    Returns:
+        A dataclass field. A value outside its limits raises a `ValueError` when the description is made.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Amplifier(ann.hardware.Description):
+        ...     noise: float = ann.hardware.setting(0.01, off=0.0, at_least=0)
+        >>> Amplifier(noise=-1)
+        Traceback (most recent call last):
+        ValueError: Amplifier(noise=-1): noise must be at least 0.
     """
     limits = within(at_least=at_least, above=above, at_most=at_most, below=below)
     metadata: dict[str, Any] = {"limits": limits, "needs": needs, "brings": needs + brings}
@@ -44,11 +63,28 @@ def setting(
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    """Settings that are checked when made, and convert to and from plain dicts.
+    """The base of chips and devices: a set of settings that is checked when it is made, and never changes.
+
+    A description holds no weights and computes nothing. It says what the hardware is like, so it can be compared,
+    printed, and saved as a plain dict. `ann.convert` builds simulated layers from the description of a chip.
 
     A subclass is a frozen dataclass. Each value is checked against its annotation (bool, int, float, str, a `Literal`,
     a tuple, a class, any of them with `| None`) and the limits of its `setting`. Rules that span several settings go in
     `check`.
+
+    Raises:
+        TypeError: A value does not have the type of its annotation.
+        ValueError: A number is not finite or is outside its limits, or the settings do not fit together.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Converter(ann.hardware.Description):
+        ...     bits: int | None = ann.hardware.setting(8, off=None, at_least=1)
+        >>> Converter().replace(bits=4)
+        Converter(bits=4)
+        >>> Converter.ideal().to_dict()
+        {'kind': 'Converter', 'bits': 'off'}
     """
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -85,7 +121,18 @@ class Description:
 
     @classmethod
     def ideal(cls, **settings: Any) -> Self:
-        """Every imperfection off, but for those given. One that needs another brings that one's default."""
+        """Make a description with every imperfection off but for those given, to study them one at a time.
+
+        Args:
+            **settings: The settings to keep on, with their values. One that needs another brings that one's default.
+
+        Returns:
+            The new description.
+
+        Raises:
+            ValueError: A name is unknown, or a value is not allowed.
+            TypeError: A value has the wrong type.
+        """
         cls._check_names(settings)
         values = cls._off() | settings
         while missing := {needed for _, needed in cls._unmet(values, "brings")} - settings.keys():
@@ -95,18 +142,45 @@ class Description:
         return cls(**values)
 
     def replace(self, **settings: Any) -> Self:
-        """A copy with some settings changed."""
+        """Make a copy with some settings changed.
+
+        Args:
+            **settings: The new values, by name.
+
+        Returns:
+            The copy. This description stays as it is.
+
+        Raises:
+            ValueError: A name is unknown, or a value is not allowed.
+            TypeError: A value has the wrong type.
+        """
         self._check_names(settings)
         return dataclasses.replace(self, **settings)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values that JSON and TOML can hold. `kind` names the class, and None is written as "off"."""
+        """Turn the settings into plain values that JSON and TOML can hold.
+
+        Returns:
+            A dict with every setting, in which "kind" names the class and None is written as "off".
+        """
         values = {field.name: _plain(getattr(self, field.name)) for field in dataclasses.fields(self)}
         return {"kind": type(self).__name__} | values
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`. Settings that are left out keep their defaults."""
+        """Make a description from plain values. This is the inverse of `to_dict`.
+
+        Args:
+            values: The settings by name. Those that are left out keep their defaults. "kind" may name a subclass, and
+                is required when this is called on `Description` itself.
+
+        Returns:
+            The new description.
+
+        Raises:
+            ValueError: The kind or a name is unknown, or a value is not allowed.
+            TypeError: `values` is not a dict, a required setting is missing, or a value has the wrong type.
+        """
         if not isinstance(values, Mapping):
             raise TypeError(f"{cls.__name__}.from_dict takes a dict of settings, not {values!r}.")
         values = dict(values)

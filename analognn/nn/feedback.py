@@ -28,9 +28,25 @@ def _given(matrix: Tensor, shape: tuple[int, ...], what: str) -> Tensor:
 
 
 class FeedbackAlignment(nn.Module):
-    """A rule for a linear or convolution layer: the gradient goes back through a fixed `matrix`, not the weight.
+    """A backward rule that sends the gradient back through a fixed matrix, and not through the layer's weight.
 
-    `matrix` has the weight's shape. Unless it is given, each layer draws its own. Parameters keep their own gradient.
+    It is for linear and convolution layers on hardware that cannot run its weights backwards. The layer's parameters
+    keep their own gradient. Give the rule to `Network.set_backward`.
+
+    Args:
+        matrix: The feedback weights, with the shape of the layer's weight. With None, each layer draws its own,
+            uniformly within ±1/√n, where n is the number of inputs to one output.
+
+    Raises:
+        GraphError: When the rule is set, the layer has no weight matrix, or `matrix` has another shape.
+
+    Example:
+        >>> x = torch.zeros(1, 3, requires_grad=True)
+        >>> net = ann.record(nn.Sequential(nn.Linear(3, 2)), x)
+        >>> handle = net.set_backward(nn.Linear, ann.nn.FeedbackAlignment(torch.ones(2, 3)))
+        >>> net(x).sum().backward()
+        >>> x.grad.tolist()
+        [[2.0, 2.0, 2.0]]
     """
 
     matrix: Tensor | None
@@ -109,12 +125,34 @@ def direct_feedback_alignment(
 ) -> _Handles:
     """Cut the gradient between layers, and send each the output's error through a fixed random matrix of its own.
 
-    `layers` selects the layers, by default all with a weight matrix. Every one but the first has the gradient of its
-    input replaced. `error` is the site that it is read from, by default after the last layer, which so keeps its true
-    gradient. `effects` follow each matrix. `matrices` gives some by name of the layer whose input they feed, as
-    `[size of that input, size of the error]`.
+    The error is the gradient of the loss at the last layer's output. The matrices have the distribution that TinyDFA
+    uses.
 
-    The matrices have the distribution that TinyDFA uses. It returns one handle for all its edits.
+    Args:
+        net: The network to edit, from `ann.record` or `ann.convert`.
+        *effects: Modules that follow each matrix, such as the noise of the feedback path.
+        layers: Selects the layers, by default all with a weight matrix. Every one but the first has the gradient of its
+            input replaced.
+        error: The site that the error is read from. By default it is after the last layer, which so keeps its true
+            gradient.
+        matrices: Matrices to use in place of random ones, by the name of the layer whose input they feed. Each has the
+            shape `[size of that input, size of the error]`.
+
+    Returns:
+        One handle for all the edits. Its `remove()` undoes them, and its `set(...)` changes the settings of the
+            effects.
+
+    Raises:
+        TypeError: `net` is not a `Network`.
+        GraphError: There are fewer than two layers, the error is not one tensor or cannot be projected onto a layer's
+            input, or one of `matrices` has a wrong name or shape. The network is then left as it was.
+
+    Example:
+        >>> x = torch.randn(8, 4)
+        >>> net = ann.record(nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)), x)
+        >>> handle = ann.nn.direct_feedback_alignment(net, ann.nn.GaussianNoise(0.01))
+        >>> net(x).square().mean().backward()
+        >>> handle.remove()
     """
     if not isinstance(net, graph.Network):
         raise TypeError(f"direct_feedback_alignment edits a Network, not a {type(net).__name__}. Use ann.record first.")

@@ -44,12 +44,34 @@ class _Additive(Checked, Elementwise):
 
     @classmethod
     def from_leakage(cls, leakage: float, precision: int) -> Self:
-        """The noise that moves a share `leakage` of values to another multiple of `1 / precision`."""
+        """Make the noise that moves a given share of values to another level.
+
+        Args:
+            leakage: The chance that the noise moves a value to another level, from 0 to below 1.
+            precision: The number of steps between 0 and 1, so that the levels are the multiples of `1 / precision`.
+
+        Returns:
+            A new effect with the size that gives this leakage.
+
+        Raises:
+            ValueError: A setting is outside its range.
+            TypeError: A setting is not a number.
+        """
         _settings.leakage("leakage", leakage)
         return cls(half_step(precision) / cls._reach(float(leakage)))
 
     def leakage(self, precision: int) -> float | Tensor:
-        """The inverse of `from_leakage`. It is a tensor if the size is one."""
+        """The chance that this noise moves a value to another multiple of `1 / precision`.
+
+        Args:
+            precision: The number of steps between 0 and 1.
+
+        Returns:
+            A probability, which is a tensor if the noise's size is one. This is the inverse of `from_leakage`.
+
+        Raises:
+            ValueError: `precision` is not a whole number of at least 1.
+        """
         size = self._size
         if isinstance(size, Tensor):
             return self._tail(half_step(precision) / size)
@@ -57,7 +79,24 @@ class _Additive(Checked, Elementwise):
 
 
 class GaussianNoise(_Additive):
-    """Add normal noise with the standard deviation `std`."""
+    """Add normal noise, drawn afresh for each element at each call, also in evaluation mode.
+
+    The result has the input's shape, and the gradient passes through unchanged. `from_leakage` makes the noise from the
+    chance that it changes a rounded value.
+
+    Args:
+        std: The standard deviation, in the units of the input. 0 turns the noise off. It may be a number, a tensor that
+            broadcasts against the input, or an `nn.Parameter`, which is then learned.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting is not a number.
+
+    Example:
+        >>> y = ann.nn.GaussianNoise(0.1)(torch.zeros(10_000))
+        >>> round(y.std().item(), 2)
+        0.1
+    """
 
     checks: ClassVar[dict[str, Check]] = {"std": _settings.non_negative}
 
@@ -82,7 +121,24 @@ class GaussianNoise(_Additive):
 
 
 class LaplaceNoise(_Additive):
-    """Add noise whose density falls as `exp(-|n| / scale)`."""
+    """Add noise whose density falls as `exp(-|n| / scale)`, so that large errors are likelier than with normal noise.
+
+    It is drawn afresh for each element at each call, also in evaluation mode. The result has the input's shape, and the
+    gradient passes through unchanged.
+
+    Args:
+        scale: The mean magnitude of the noise, in the units of the input. 0 turns it off. It may be a number, a tensor
+            that broadcasts against the input, or an `nn.Parameter`, which is then learned.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting is not a number.
+
+    Example:
+        >>> y = ann.nn.LaplaceNoise(0.1)(torch.zeros(10_000))
+        >>> round(y.abs().mean().item(), 2)
+        0.1
+    """
 
     checks: ClassVar[dict[str, Check]] = {"scale": _settings.non_negative}
 
@@ -111,7 +167,22 @@ class LaplaceNoise(_Additive):
 class UniformNoise(_Additive):
     """Add noise that is uniform between `-half_width` and `half_width`.
 
-    `from_leakage(0, precision)` is half a step wide: the widest noise that never changes a level.
+    It is drawn afresh for each element at each call, also in evaluation mode. The result has the input's shape, and the
+    gradient passes through unchanged. `from_leakage(0, precision)` reaches half a step each way: it is the widest noise
+    that never changes a level.
+
+    Args:
+        half_width: The largest error, in the units of the input. 0 turns the noise off. It may be a number, a tensor
+            that broadcasts against the input, or an `nn.Parameter`, which is then learned.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting is not a number.
+
+    Example:
+        >>> y = ann.nn.UniformNoise(0.25)(torch.zeros(1000))
+        >>> bool(y.abs().max() <= 0.25)
+        True
     """
 
     checks: ClassVar[dict[str, Check]] = {"half_width": _settings.non_negative}
@@ -137,7 +208,24 @@ class UniformNoise(_Additive):
 
 
 class MultiplicativeNoise(Checked, Elementwise):
-    """Multiply by a normal draw with mean 1 and the standard deviation `std`."""
+    """Multiply each element by a normal draw with mean 1, so that the error grows with the signal.
+
+    It is drawn afresh at each call, also in evaluation mode. The result has the input's shape, and the gradient passes
+    through unchanged.
+
+    Args:
+        std: The standard deviation as a share of the value, so 0.05 is 5%. 0 turns the noise off. It may be a number, a
+            tensor that broadcasts against the input, or an `nn.Parameter`, which is then learned.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting is not a number.
+
+    Example:
+        >>> y = ann.nn.MultiplicativeNoise(0.05)(torch.full((10_000,), 2.0))
+        >>> round(y.std().item(), 2)
+        0.1
+    """
 
     checks: ClassVar[dict[str, Check]] = {"std": _settings.non_negative}
 
@@ -151,10 +239,27 @@ class MultiplicativeNoise(Checked, Elementwise):
 
 
 class FixedMismatch(Checked, Seeded, Elementwise):
-    """Give each device its own gain and offset, drawn once from the saved `seed`.
+    """Give each device its own gain and offset, which are drawn once and are then the same at every call.
 
-    `axis` says along which axes the devices differ: "all" for a weight, -1 for the features of a linear layer, 1 for
-    the channels of a convolution. The gain is a property of the device, so it scales the gradient too.
+    The result is `x * gain + offset`. The gain is a property of the device, so it scales the gradient too.
+
+    Args:
+        gain_std: The standard deviation of the gains, whose mean is 1. So 0.05 is 5%.
+        offset_std: The standard deviation of the offsets, whose mean is 0, in the units of the input.
+        axis: The axis, or tuple of axes, along which the devices differ: -1 for the features of a linear layer, 1 for
+            the channels of a convolution, or "all" for a weight.
+        seed: Picks the draw, and is saved in the `state_dict`. None takes one from torch's generator. Each spliced copy
+            mixes its place into the seed, so that no two share a draw.
+
+    Raises:
+        ValueError: A setting is outside its range, or the input has no such axis.
+        TypeError: A setting has the wrong type.
+
+    Example:
+        >>> mismatch = ann.nn.FixedMismatch(gain_std=0.05, axis=-1, seed=1)
+        >>> y = mismatch(torch.ones(2, 3))
+        >>> torch.equal(y[0], y[1])  # both samples pass through the same three devices
+        True
     """
 
     checks: ClassVar[dict[str, Check]] = {

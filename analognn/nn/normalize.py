@@ -21,7 +21,24 @@ def clip(x: Tensor, low: float | Tensor, high: float | Tensor) -> Tensor:
 
 
 class Clamp(Checked, Elementwise):
-    """Saturate at `low` and `high`. No gradient passes where it clipped."""
+    """Saturate a signal, as an amplifier does at its rails.
+
+    The result is the input, limited to the range from `low` to `high`. No gradient reaches an element that was clipped.
+    One that lies exactly on a bound keeps its gradient.
+
+    Args:
+        low: The lowest output, in the units of the input. `-math.inf` leaves that side open.
+        high: The highest output. Each bound may be a number, a tensor that broadcasts against the input, or an
+            `nn.Parameter`, which is then learned.
+
+    Raises:
+        ValueError: `low` is above `high`, or one of them is NaN.
+        TypeError: A bound is not a number.
+
+    Example:
+        >>> ann.nn.Clamp(-1, 1)(torch.tensor([-3.0, 0.5, 2.0])).tolist()
+        [-1.0, 0.5, 1.0]
+    """
 
     checks: ClassVar[dict[str, Check]] = {"low": _settings.real, "high": _settings.real}
 
@@ -46,10 +63,24 @@ class Clamp(Checked, Elementwise):
 
 
 class LpNorm(Checked, Elementwise):
-    """Divide by the p-norm, floored at 1e-4, of each sample or of the whole tensor.
+    """Divide a signal by its p-norm, which brings it into the range from -1 to 1.
 
-    Samples lie along the first axis, and a vector is one sample. `unit_max` then divides by the largest magnitude in
-    the whole tensor.
+    The result has the input's shape. A norm below 1e-4 counts as 1e-4, so zeros stay zeros.
+
+    Args:
+        p: The order of the norm, above 0: 1 sums the magnitudes, 2 is the length, and `math.inf` is the largest
+            magnitude.
+        per: "sample" gives each sample its own norm, and "tensor" takes one for the whole input. Samples lie along the
+            first axis, and a vector is one sample.
+        unit_max: Afterwards, also divide by the largest magnitude in the whole tensor, so that it becomes 1.
+
+    Raises:
+        ValueError: A setting is outside its range or its choices.
+        TypeError: `p` is not a number.
+
+    Example:
+        >>> ann.nn.LpNorm(2)(torch.tensor([[3.0, 4.0]]))
+        tensor([[0.6000, 0.8000]])
     """
 
     checks: ClassVar[dict[str, Check]] = {

@@ -19,7 +19,25 @@ _LEAKAGE_TOLERANCE = 0.005
 
 
 class PoissonNoise(Checked, Elementwise):
-    """Count photons: `sign(x) * Poisson(|x| * rate) / rate`, where `rate` is the mean count at 1. None is off."""
+    """Shot noise: turn each value into a random count of photons, and scale that back.
+
+    The result is `sign(x) * Poisson(|x| * rate) / rate`, drawn afresh at each call, also in evaluation mode. Its mean
+    is the input, and the gradient passes through unchanged.
+
+    Args:
+        rate: The mean number of photons for an input of 1, so a higher rate means less noise. It may be a number, a
+            tensor that broadcasts against the input, or an `nn.Parameter`, which is then learned. None turns the noise
+            off.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting is not a number.
+
+    Example:
+        >>> y = ann.nn.PoissonNoise(100)(torch.ones(10_000))
+        >>> round(y.std().item(), 2)
+        0.1
+    """
 
     checks: ClassVar[dict[str, Check]] = {"rate": _settings.also(None, _settings.positive)}
 
@@ -42,17 +60,38 @@ class PoissonNoise(Checked, Elementwise):
 
     @classmethod
     def from_leakage(cls, leakage: float, precision: int) -> Self:
-        """The noise that moves a share `leakage` of full-scale values to another multiple of `1 / precision`.
+        """Make the noise that moves a given share of full-scale values to another level.
 
         Counts are whole, so leakage is a saw-toothed function of the rate, and several rates may give it. This takes
         the one nearest to the normal approximation.
+
+        Args:
+            leakage: The chance that the noise moves a value to another level, from 0 to below 1.
+            precision: The number of steps between 0 and 1, so that the levels are the multiples of `1 / precision`.
+
+        Returns:
+            A new effect. For a leakage of 0, its rate is None.
+
+        Raises:
+            ValueError: A setting is outside its range, or no rate comes within 0.005 of this leakage.
+            TypeError: A setting is not a number.
         """
         _settings.leakage("leakage", leakage)
         _settings.precision("precision", precision)
         return cls(_rate(float(leakage), int(precision)) if leakage else None)
 
     def leakage(self, precision: int) -> float | Tensor:
-        """The leakage at full scale, `|x| = 1`. It is a tensor if the rate is one."""
+        """The chance that this noise moves a full-scale value, `|x| = 1`, to another multiple of `1 / precision`.
+
+        Args:
+            precision: The number of steps between 0 and 1.
+
+        Returns:
+            A probability, which is a tensor if the rate is one.
+
+        Raises:
+            ValueError: The noise is on, and `precision` is not a whole number of at least 1.
+        """
         if isinstance(self.rate, Tensor):
             return _leakage(self.rate.detach().double(), precision)
         return 0.0 if self.rate is None else _leakage(torch.tensor(self.rate, dtype=torch.float64), precision).item()

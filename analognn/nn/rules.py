@@ -13,25 +13,68 @@ from analognn import graph
 
 
 class IdentityRule(nn.Module):
-    """Hand the gradient back as it came: the straight-through estimator."""
+    """A backward rule that hands the gradient back as it came: the straight-through estimator.
+
+    Give it to `Network.set_backward` for a layer whose own derivative is zero or unknown. The layer's input and output
+    must have the same shape, or the backward pass raises a `GraphError`. Its parameters keep their own gradient.
+
+    Example:
+        >>> x = torch.tensor([[-1.0, 2.0]], requires_grad=True)
+        >>> net = ann.record(nn.Sequential(nn.ReLU()), x)
+        >>> handle = net.set_backward(nn.ReLU, ann.nn.IdentityRule())
+        >>> net(x).sum().backward()
+        >>> x.grad.tolist()  # ReLU itself would give 0 for the first
+        [[1.0, 1.0]]
+    """
 
     def forward(self, grad: Tensor | tuple[Tensor, ...], call: graph.Call) -> Tensor | tuple[Tensor, ...]:
         return grad
 
 
 class ForwardRule(nn.Module):
-    """Send the gradient through the node's own forward function, with the weights that the forward pass used."""
+    """A backward rule that sends the gradient through the layer's own forward function.
+
+    This models hardware that can only run forwards. The layer uses the weights that its forward pass used, and its
+    result becomes the gradient of its input. So its input and output must have the same shape, or the backward pass
+    raises an error. Its parameters keep their own gradient. Give the rule to `Network.set_backward`.
+
+    Example:
+        >>> x = torch.zeros(1, 2, requires_grad=True)
+        >>> net = ann.record(nn.Sequential(nn.Tanh()), x)
+        >>> handle = net.set_backward(nn.Tanh, ann.nn.ForwardRule())
+        >>> net(x).sum().backward()
+        >>> x.grad  # tanh of the gradient 1
+        tensor([[0.7616, 0.7616]])
+    """
 
     def forward(self, grad: Tensor | tuple[Tensor, ...], call: graph.Call) -> Any:
         return call.run(*(grad if isinstance(grad, tuple) else (grad,)))
 
 
 class SurrogateRule(nn.Module):
-    """Differentiate `model` in the node's place, at the inputs and parameters that the node really used.
+    """A backward rule that differentiates `model` in a layer's place, at the values that the layer really used.
 
-    This is physics-aware training (Wright, Onodera et al., Nature 601, 549, 2022). Each parameter of the node stands in
-    for the model's parameter of the same name, and gets its gradient. If the names differ, `params` maps the node's to
-    the model's; those that it leaves out keep their own gradient. The rule holds a frozen copy of `model`.
+    This is physics-aware training (Wright, Onodera et al., Nature 601, 549, 2022). The forward pass stays the layer's
+    own. Each parameter of the layer stands in for the model's parameter of the same name, and gets its gradient. Give
+    the rule to `Network.set_backward`.
+
+    Args:
+        model: A differentiable module with the layer's inputs and outputs. The rule holds a frozen copy of it.
+        params: Maps the names of the layer's parameters to those of the model's, if they differ. Those that it leaves
+            out keep their own gradient.
+
+    Raises:
+        TypeError: `model` is not an `nn.Module`.
+        GraphError: When the rule is set, the parameters cannot be paired. In the backward pass, the model's outputs
+            have other shapes than the layer's, or no gradient.
+
+    Example:
+        >>> x = torch.zeros(1, 2, requires_grad=True)
+        >>> net = ann.record(nn.Sequential(nn.ReLU()), x)
+        >>> handle = net.set_backward(nn.ReLU, ann.nn.SurrogateRule(nn.Softplus()))
+        >>> net(x).sum().backward()
+        >>> x.grad.tolist()  # the slope of softplus at 0
+        [[0.5, 0.5]]
     """
 
     def __init__(self, model: nn.Module, params: Mapping[str, str] | None = None) -> None:

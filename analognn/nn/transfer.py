@@ -17,9 +17,24 @@ from analognn.nn.normalize import clip
 
 
 class BinaryStep(Checked, Elementwise):
-    """A comparator: 1 from `threshold` up, and 0 below.
+    """A comparator, whose result is 1 from `threshold` up and 0 below it.
 
-    Its derivative is taken to be `slope` within `width` of the threshold, and 0 further out.
+    A step has no useful derivative, so training uses a stand-in: `slope` near the threshold, and 0 further out. Each
+    setting may be a number, a tensor that broadcasts against the input, or an `nn.Parameter`.
+
+    Args:
+        threshold: Where the output switches, in the units of the input.
+        slope: The stand-in derivative, per unit of the input.
+        width: How far to each side of the threshold that derivative applies, in the units of the input. `math.inf`
+            applies it everywhere.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting is not a number.
+
+    Example:
+        >>> ann.nn.BinaryStep(threshold=0.5)(torch.tensor([0.2, 0.5, 0.9])).tolist()
+        [0.0, 1.0, 1.0]
     """
 
     checks: ClassVar[dict[str, Check]] = {
@@ -42,7 +57,20 @@ class BinaryStep(Checked, Elementwise):
 
 
 class GaussianActivation(Checked, Elementwise):
-    """`exp(-(x / width) ** 2)`."""
+    """A bell-shaped activation, whose result is `exp(-(x / width) ** 2)`. It draws no noise.
+
+    Args:
+        width: The input at which the output has fallen from 1 to 1/e. It must be above 0. It may be a number, a tensor
+            that broadcasts against the input, or an `nn.Parameter`, which is then learned.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting is not a number.
+
+    Example:
+        >>> ann.nn.GaussianActivation(width=2)(torch.tensor([0.0, 2.0]))
+        tensor([1.0000, 0.3679])
+    """
 
     checks: ClassVar[dict[str, Check]] = {"width": _settings.positive}
 
@@ -56,9 +84,24 @@ class GaussianActivation(Checked, Elementwise):
 
 
 class MeasuredCurve(Elementwise):
-    """Straight lines between measured points, given in any order, and flat beyond the first and the last.
+    """A transfer curve from measurements: straight lines between the points, and flat beyond the first and the last.
 
-    The points are saved in the `state_dict`. With `learn`, the outputs are a parameter.
+    The result has the input's shape, and the gradient is the slope of the line. The points are saved in the
+    `state_dict`. `from_csv` reads them from a file.
+
+    Args:
+        inputs: The input at each point, in the units of the signal that the effect will get. Any order will do.
+        outputs: The output that was measured at each of them, in the units that the result should have.
+        learn: Make the outputs a parameter, so that training changes the curve.
+
+    Raises:
+        ValueError: The lists differ in length, hold fewer than two points or a value that is not finite, or repeat an
+            input.
+
+    Example:
+        >>> curve = ann.nn.MeasuredCurve([0.0, 1.0, 2.0], [0.0, 0.5, 0.75])
+        >>> curve(torch.tensor([0.5, 1.5, 9.0])).tolist()
+        [0.25, 0.625, 0.75]
     """
 
     inputs: Tensor
@@ -90,9 +133,27 @@ class MeasuredCurve(Elementwise):
 
     @classmethod
     def from_csv(cls, path: str | os.PathLike[str], *, decimal: str | None = None, learn: bool = False) -> Self:
-        """Read two columns, input and output, as instruments and spreadsheets save them.
+        """Read the points from a file, as instruments and spreadsheets save it.
 
-        `decimal` is "." or ",". It is needed only where the file does not show which it uses.
+        Args:
+            path: A text file of at most 16 MiB with two columns: the input, and then the output. The rows may be in any
+                order. A title and a header are skipped, so it is the columns' order that counts.
+            decimal: The decimal mark, "." or ",". It is needed only where the file does not show which it uses.
+            learn: Make the outputs a parameter, so that training changes the curve.
+
+        Returns:
+            The curve.
+
+        Raises:
+            ValueError: A line is not two finite numbers, can be read in two ways, or gives a second output for an
+                input. The message names the line.
+            OSError: The file cannot be opened.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("curve.csv").write_text("volts,transmission\\n0,0.1\\n1,0.9\\n")
+            >>> ann.nn.MeasuredCurve.from_csv("curve.csv")(torch.tensor([0.5]))
+            tensor([0.5000])
         """
         return cls(*read_points(path, ("input", "output"), decimal), learn=learn)
 

@@ -14,10 +14,26 @@ from analognn.nn.normalize import clip
 
 
 class SmallFloat(Checked, Elementwise):
-    """Round to a binary format with a sign bit and subnormal numbers, with ties to even. The dtype stays as it is.
+    """Round to a small floating-point format, with a sign bit and subnormal numbers.
 
-    `reserved` says which codes are no numbers: the whole "top_exponent", as in IEEE 754; only the "top_code", as in
-    `torch.float8_e4m3fn`; or None. Beyond `largest`, it clips if `saturate`, and otherwise gives infinity.
+    The result keeps the input's dtype, and ties go to the even number. The gradient passes unchanged through the
+    rounding, and is zero where a value was clipped.
+
+    Args:
+        exponent_bits: The bits of the exponent, from 2 to 8.
+        mantissa_bits: The stored bits of the mantissa, from 0 to 23.
+        reserved: Which codes stand for no number: the whole "top_exponent", as in IEEE 754; only the "top_code", as in
+            `torch.float8_e4m3fn`; or None.
+        saturate: Clip a value beyond `largest`. With False, one that rounds to more than that becomes infinite.
+
+    Raises:
+        ValueError: A setting is outside its range or its choices.
+        TypeError: A number of bits is not a number.
+
+    Example:
+        >>> fp8 = ann.precision.SmallFloat(4, 3, reserved="top_code")
+        >>> fp8(torch.tensor([0.3, 1000.0])).tolist()
+        [0.3125, 448.0]
     """
 
     checks: ClassVar[dict[str, Check]] = {

@@ -17,13 +17,30 @@ _NARROWEST = 1e-28  # what a range of 0 is divided by, so that it gives zeros an
 
 
 class Quantize(Checked, Elementwise):
-    """A converter that clips at `bound` and rounds to evenly spaced levels, with ties to the even one.
+    """A data converter (a DAC or an ADC), which clips at `bound` and rounds to evenly spaced levels.
 
-    It has `2**bits - 1` levels from `-bound` to `bound`, and with one bit only those two. With `signed=False` it has
-    `2**bits` levels from 0 to `bound`.
+    The result is in the units of the input, and ties go to the even level. The gradient passes unchanged through the
+    rounding, and is zero where a value was clipped.
 
-    `bound` is a number, a tensor, a learned `nn.Parameter`, or "max" for the input's largest magnitude. With `axis`,
-    each index along that axis has its own range: its own "max", or its entry of `bound`.
+    Args:
+        bits: The resolution, from 1 to 32. There are `2**bits - 1` levels from `-bound` to `bound`, so that zero is one
+            of them. With one bit there are only the two ends.
+        bound: The full scale, in the units of the input. It is a number, a tensor, an `nn.Parameter`, which is then
+            learned, or "max" for the input's largest magnitude at each call.
+        signed: With False, there are `2**bits` levels from 0 to `bound`.
+        axis: An axis, or a tuple of axes, along which each index has its own range: its own "max", or its entry of a
+            tensor `bound`.
+        stochastic: Round up or down at random, so that the mean is the clipped input.
+
+    Raises:
+        ValueError: A setting is outside its range, the input has no such axis, or `bound` has another number of entries
+            than that axis.
+        TypeError: A setting has the wrong type.
+
+    Example:
+        >>> adc = ann.precision.Quantize(bits=3, bound=3.0)
+        >>> adc(torch.tensor([-5.0, 0.4, 1.6])).tolist()
+        [-3.0, 0.0, 2.0]
     """
 
     checks: ClassVar[dict[str, Check]] = {

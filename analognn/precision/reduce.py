@@ -19,7 +19,24 @@ def round_stochastically(x: Tensor, noise: Noise) -> Tensor:
 
 
 class ReducePrecision(Checked, Elementwise):
-    """Round to a multiple of `1 / precision`: away from zero where the fraction of a step is above `divide`."""
+    """Round to a multiple of `1 / precision`, without clipping.
+
+    The result has the input's shape and dtype, and the gradient passes through unchanged.
+
+    Args:
+        precision: The number of steps between 0 and 1, as a whole number or a tensor of them. It is not a number of
+            bits: 16 gives 33 levels from -1 to 1.
+        divide: The fraction of a step, from 0 to 1, above which a value is rounded away from zero. 0.5 rounds to the
+            nearest level, with ties toward zero.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting is not a number.
+
+    Example:
+        >>> ann.precision.ReducePrecision(4)(torch.tensor([0.1, 0.2, -0.7])).tolist()
+        [0.0, 0.25, -0.75]
+    """
 
     checks: ClassVar[dict[str, Check]] = {"precision": _settings.precision, "divide": _settings.fraction}
 
@@ -35,7 +52,23 @@ class ReducePrecision(Checked, Elementwise):
 
 
 class StochasticReducePrecision(Checked, Elementwise):
-    """Round to one of the two nearest multiples of `1 / precision`, so that the mean is the input."""
+    """Round at random to one of the two nearest multiples of `1 / precision`, so that the mean is the input.
+
+    It draws afresh at each call, also in evaluation mode. The result has the input's shape and dtype, and the gradient
+    passes through unchanged.
+
+    Args:
+        precision: The number of steps between 0 and 1, as a whole number or a tensor of them.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting is not a number.
+
+    Example:
+        >>> y = ann.precision.StochasticReducePrecision(4)(torch.full((10_000,), 0.1))
+        >>> y.unique().tolist(), round(y.mean().item(), 2)
+        ([0.0, 0.25], 0.1)
+    """
 
     checks: ClassVar[dict[str, Check]] = {"precision": _settings.precision}
 

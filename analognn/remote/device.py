@@ -28,15 +28,31 @@ def serve(
     max_bytes: int = wire.MAX_BYTES,
     public: bool = False,
 ) -> Server:
-    """Serve `function` on a background thread, one call at a time, until the result is closed.
-
-    It gets CPU tensors: a layer's inputs, then its twin's parameters. It returns tensors or arrays: one, or a tuple.
+    """Offer a device to other processes, from a background thread. Calls are answered one at a time.
 
     Args:
-        listen: Port 0 picks a free one; see the result's `endpoint`.
+        function: Drives the device. It gets CPU tensors: from a `RemoteLayer`, the inputs and then the twin's
+            parameters. It returns a tensor, a NumPy array, or a tuple of them. What it raises reaches the client as a
+            `RemoteError`.
+        name: What clients call this server. It is made of letters, digits, "_", "-", "." and "/", as in "lab/chip-1".
+        listen: The address, as "tcp/HOST:PORT". "tls" or "quic" may stand for "tcp", and port 0 picks a free port.
         config: Zenoh settings, such as TLS and authentication: a dict, or the path of a JSON5 file.
-        max_bytes: The largest request or reply.
-        public: Allow an address that is not loopback.
+        max_bytes: The largest request or reply, in bytes. It must be at least 1024.
+        public: Allow an address that is not loopback. Whoever can reach it can then use the server.
+
+    Returns:
+        The running server, whose `endpoint` is the address to connect to. Call its `close()`, or use it in a `with`
+            block.
+
+    Raises:
+        TypeError: `function` cannot be called, or `config` is neither a dict nor a path.
+        ValueError: A setting is not valid, the address is not loopback and `public` is not set, or the port is taken.
+
+    Example:
+        >>> with ann.remote.serve(torch.neg, "chip", listen="tcp/127.0.0.1:0") as server:
+        ...     with ann.remote.RemoteDevice("chip", server.endpoint) as device:
+        ...         device(torch.ones(2))
+        tensor([-1., -1.])
     """
     return Server("device", _handler(function), name, listen, config, max_bytes, public)._start()
 
@@ -50,7 +66,28 @@ def serve_forever(
     max_bytes: int = wire.MAX_BYTES,
     public: bool = False,
 ) -> None:
-    """As `serve`, but on the calling thread, which some instrument drivers need, until Ctrl-C or SIGTERM."""
+    """Offer a device as `serve` does, but from the calling thread, which some instrument drivers need.
+
+    It prints the address, and returns None after Ctrl-C or, on the main thread, SIGTERM.
+
+    Args:
+        function: Drives the device. It gets CPU tensors: from a `RemoteLayer`, the inputs and then the twin's
+            parameters. It returns a tensor, a NumPy array, or a tuple of them. What it raises reaches the client as a
+            `RemoteError`.
+        name: What clients call this server. It is made of letters, digits, "_", "-", "." and "/", as in "lab/chip-1".
+        listen: The address, as "tcp/HOST:PORT". "tls" or "quic" may stand for "tcp", and port 0 picks a free port.
+        config: Zenoh settings, such as TLS and authentication: a dict, or the path of a JSON5 file.
+        max_bytes: The largest request or reply, in bytes. It must be at least 1024.
+        public: Allow an address that is not loopback. Whoever can reach it can then use the server.
+
+    Raises:
+        TypeError: `function` cannot be called, or `config` is neither a dict nor a path.
+        ValueError: A setting is not valid, the address is not loopback and `public` is not set, or the port is taken.
+
+    Example:
+        >>> ann.remote.serve_forever(torch.tanh, "chip")  # doctest: +SKIP
+        Serving "chip" at tcp/127.0.0.1:7447
+    """
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         if threading.current_thread() is threading.main_thread():
             previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -81,13 +118,26 @@ def flatten(result: Any) -> Sequence[Any]:
 class RemoteDevice(session.Closing):
     """Call a served function with tensors, as when measuring pairs for `fit_twin`. It passes no gradient.
 
-    It connects on the first call, and again after a fault. A copy has a connection of its own.
+    It connects on the first call, and again after a fault. A copy has a connection of its own. Call `close()` when
+    done, or use it in a `with` block.
 
     Args:
-        timeout: Seconds for one attempt, connecting included.
+        name: The name that the server was given.
+        connect: Where the server listens, as "tcp/HOST:PORT". "tls" or "quic" may stand for "tcp".
+        timeout: The seconds that one attempt may take, connecting included.
         retries: Further attempts after a `NoReplyError`. The device may then run more than once for one call.
         config: Zenoh settings, such as TLS and authentication: a dict, or the path of a JSON5 file.
-        max_bytes: The largest request or reply.
+        max_bytes: The largest request or reply, in bytes. It must be at least 1024.
+
+    Raises:
+        ValueError: A setting is not valid. A missing server shows only at the first call.
+        TypeError: `config` is neither a dict nor a path.
+
+    Example:
+        >>> with ann.remote.serve(torch.add, "adder", listen="tcp/127.0.0.1:0") as server:
+        ...     with ann.remote.RemoteDevice("adder", server.endpoint, timeout=5) as device:
+        ...         device(torch.ones(2), torch.ones(2))
+        tensor([2., 2.])
     """
 
     def __init__(
@@ -105,7 +155,19 @@ class RemoteDevice(session.Closing):
         self.retries = retries
 
     def __call__(self, *tensors: Tensor) -> Any:
-        """One CPU tensor, or a tuple of several."""
+        """Run the served function, and wait for its result.
+
+        Args:
+            *tensors: Its arguments, which may be on any device.
+
+        Returns:
+            One CPU tensor, or a tuple if the function returned several.
+
+        Raises:
+            TypeError: An argument is not a dense tensor of a dtype that can be sent.
+            NoReplyError: No attempt was answered in time.
+            RemoteError: The function failed, or a message is over `max_bytes`.
+        """
         outputs = self._send(self._pack(tensors))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 

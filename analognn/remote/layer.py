@@ -17,10 +17,37 @@ from analognn.remote.errors import RemoteError
 
 
 class RemoteLayer(nn.Module):
-    """Forward on the device served as `name`; backward through `twin`, at the inputs that the device got.
+    """A layer whose forward pass runs on a device in another process, and whose backward pass uses a model of it.
 
-    The device is called with the inputs and then the twin's parameters, in their order, and must return what the twin
-    does: a tensor or a tuple of them, with the same shapes. The other arguments are those of `RemoteDevice`.
+    That model is the digital twin. A call returns the values that the device measured, with the gradient that the twin
+    has at the same inputs. The device is called with the inputs and then the twin's parameters, in their order. While a
+    network is being recorded, only the twin runs.
+
+    Args:
+        name: The name that the server was given.
+        twin: A differentiable module that holds the parameters to train. The device must return what the twin does: a
+            tensor or a tuple of them, with the same shapes.
+        connect: Where the server listens, as "tcp/HOST:PORT". "tls" or "quic" may stand for "tcp".
+        timeout: The seconds that one attempt may take, connecting included.
+        retries: Further attempts after a `NoReplyError`. The device may then run more than once for one call.
+        config: Zenoh settings, such as TLS and authentication: a dict, or the path of a JSON5 file.
+        max_bytes: The largest request or reply, in bytes. It must be at least 1024.
+
+    Raises:
+        TypeError: `twin` is not an `nn.Module`, or in a call, it returns something other than tensors.
+        ValueError: A setting is not valid.
+        RemoteError: In a call, the device fails or returns other shapes than the twin. It is a `NoReplyError` if the
+            device does not answer in time.
+
+    Example:
+        >>> def chip(x, weight, bias):
+        ...     return 0.9 * x @ weight.T + bias
+        >>> with ann.remote.serve(chip, "chip", listen="tcp/127.0.0.1:0") as server:
+        ...     layer = ann.remote.RemoteLayer("chip", nn.Linear(2, 1), server.endpoint)
+        ...     layer(torch.ones(1, 2)).sum().backward()
+        ...     layer.close()
+        >>> layer.twin.weight.grad
+        tensor([[1., 1.]])
     """
 
     is_hardware = True

@@ -34,7 +34,36 @@ def serve_history(
     max_bytes: int = wire.MAX_BYTES,
     public: bool = False,
 ) -> Server:
-    """Answer a `RemoteHistory` from a background thread, until the result is closed. The rest is as for `serve`."""
+    """Let other processes ask for the values and gradients of a running network, through a `RemoteHistory`.
+
+    The questions are answered from a background thread, so training goes on meanwhile.
+
+    Args:
+        history: The `ann.analysis.History` that keeps the network's last steps.
+        name: What clients call this server. It is made of letters, digits, "_", "-", "." and "/", as in "lab/chip-1".
+        listen: The address, as "tcp/HOST:PORT". "tls" or "quic" may stand for "tcp", and port 0 picks a free port.
+        config: Zenoh settings, such as TLS and authentication: a dict, or the path of a JSON5 file.
+        max_bytes: The largest request or reply, in bytes. It must be at least 1024.
+        public: Allow an address that is not loopback. Whoever can reach it can then use the server.
+
+    Returns:
+        The running server, whose `endpoint` is the address to connect to. Call its `close()`, or use it in a `with`
+            block.
+
+    Raises:
+        TypeError: `history` is not a `History`, or `config` is neither a dict nor a path.
+        ValueError: A setting is not valid, the address is not loopback and `public` is not set, or the port is taken.
+
+    Example:
+        >>> x = torch.ones(1, 2)
+        >>> net = ann.record(nn.Sequential(nn.ReLU()), x)
+        >>> history = ann.analysis.History(net)
+        >>> server = ann.remote.serve_history(history, "run", listen="tcp/127.0.0.1:0")
+        >>> y = net(x)
+        >>> with history, server, ann.remote.RemoteHistory("run", server.endpoint) as remote:
+        ...     remote.steps
+        [0]
+    """
     if not isinstance(history, History):
         raise TypeError(f"serve_history takes an ann.analysis.History(net), not a {type(history).__name__}.")
     return _HistoryServer(history, name, listen, config, max_bytes, public)._start()
@@ -119,9 +148,32 @@ def _site_from(given: Any) -> Any:
 
 
 class RemoteHistory(session.Closing):
-    """The `History` that `serve_history` offers as `name`, with the same questions. Sites must select by path.
+    """Ask a network in another process for its values and gradients, with the questions of a `History`.
 
-    The other arguments are those of `RemoteDevice`. Any refusal, such as of a step that is gone, is a `RemoteError`.
+    The other process offers its history with `serve_history`. No code travels, so sites must select by path, as in
+    `ann.after("fc*")`. Call `close()` when done, or use it in a `with` block.
+
+    Args:
+        name: The name that the server was given.
+        connect: Where the server listens, as "tcp/HOST:PORT". "tls" or "quic" may stand for "tcp".
+        timeout: The seconds that one question may take, connecting included.
+        config: Zenoh settings, such as TLS and authentication: a dict, or the path of a JSON5 file.
+        max_bytes: The largest request or reply, in bytes. It must be at least 1024.
+
+    Raises:
+        ValueError: A setting is not valid.
+        RemoteError: A question is refused, as for a step that is gone. It is a `NoReplyError` if the server does not
+            answer in time.
+
+    Example:
+        >>> x = torch.ones(1, 2)
+        >>> net = ann.record(nn.Sequential(nn.ReLU()), x)
+        >>> history = ann.analysis.History(net)
+        >>> server = ann.remote.serve_history(history, "run", listen="tcp/127.0.0.1:0")
+        >>> y = net(3 * x)
+        >>> with history, server, ann.remote.RemoteHistory("run", server.endpoint) as remote:
+        ...     remote.value(ann.after("0"))
+        tensor([[3., 3.]])
     """
 
     def __init__(
@@ -138,28 +190,102 @@ class RemoteHistory(session.Closing):
 
     @property
     def steps(self) -> list[int]:
+        """The numbers of the steps that are kept."""
         return self._list("steps", None)
 
     def inputs(self, step: int | None = None) -> list[str]:
+        """List the network's inputs in one step.
+
+        Args:
+            step: The number of a step that is kept. None is the latest, and a negative one counts back from there.
+
+        Returns:
+            Their names.
+
+        Raises:
+            RemoteError: The step is not kept, or the server does not answer.
+        """
         return self._list("inputs", step)
 
     def outputs(self, step: int | None = None) -> list[str]:
+        """List the network's outputs in one step.
+
+        Args:
+            step: The number of a step that is kept. None is the latest, and a negative one counts back from there.
+
+        Returns:
+            Their names.
+
+        Raises:
+            RemoteError: The step is not kept, or the server does not answer.
+        """
         return self._list("outputs", step)
 
     def sites(self, step: int | None = None) -> list[str]:
+        """List the sites that can be asked about in one step.
+
+        Args:
+            step: The number of a step that is kept. None is the latest, and a negative one counts back from there.
+
+        Returns:
+            Their names, such as "after(fc1)".
+
+        Raises:
+            RemoteError: The step is not kept, or the server does not answer.
+        """
         return self._list("sites", step)
 
     def value(self, site: Site | str, step: int | None = None) -> Any:
+        """Get the tensor that passed a site in one step.
+
+        Args:
+            site: A site that selects by path, or the name of an input, an output or a parameter.
+            step: The number of a step that is kept. None is the latest, and a negative one counts back from there.
+
+        Returns:
+            A CPU tensor. If the site matches several, a dict of them by node name.
+
+        Raises:
+            TypeError: The site selects by something other than paths.
+            RemoteError: The site is unknown, the step is not kept, or the server does not answer.
+        """
         return self._tensors(Message({"ask": "value", "site": _site_to(site), "step": step}))
 
     def grad(
         self, output: str | int, wrt: Site | str | int, step: int | None = None, *, weights: Tensor | None = None
     ) -> Any:
+        """Get the gradient of `(weights * output).sum()` in one step, with the network's own rules and effects.
+
+        Args:
+            output: The name or position of an output. "loss" stands for what the step's own backward pass sent back.
+            wrt: What to differentiate with respect to: an input, a parameter, or a site that selects by path.
+            step: The number of a step that is kept. None is the latest, and a negative one counts back from there.
+            weights: A factor for each element of the output. None counts each once.
+
+        Returns:
+            A CPU tensor, or None if no gradient arrives. If `wrt` matches several, a dict of them by node name.
+
+        Raises:
+            TypeError: The site selects by something other than paths.
+            RemoteError: The output or site is unknown, the step is not kept, or the server does not answer.
+        """
         fields = {"ask": "grad", "output": output, "site": _site_to(wrt), "step": step}
         return self._tensors(Message(fields, [] if weights is None else [weights]))
 
     def subscribe(self, output: str, callback: Callable[[int, Tensor], object]) -> Subscription:
-        """Call `callback(step, value)` on another thread for each later step. A slow one misses steps."""
+        """Receive one output of each later step, without asking for it.
+
+        Args:
+            output: The name of an output.
+            callback: Called as `callback(step, value)`, on another thread. A slow one misses steps, so that it never
+                holds up training.
+
+        Returns:
+            The subscription. Its `close()` ends it, and so does closing this object.
+
+        Raises:
+            RemoteError: The latest step has no such output, or the server does not answer.
+        """
         if self.steps and output not in (known := self.outputs()):
             raise RemoteError(f"The {self._client} has no output {output!r}. It has: {', '.join(known)}.")
         self._subscriptions.append(Subscription(copy.copy(self._client), output, callback))

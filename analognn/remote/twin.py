@@ -40,14 +40,34 @@ def fit_twin(
     steps: int = 200,
     holdout: float = 0.2,
 ) -> TwinFit:
-    """Change `twin` in place so that `twin(*inputs)` is close to `outputs`, by least squares and L-BFGS.
+    """Fit a digital twin to measurements of its device, by least squares and L-BFGS.
+
+    It changes `twin` in place, so that `twin(*inputs)` comes close to `outputs`.
 
     Args:
-        inputs, outputs: A tensor or a tuple of tensors each, with one pair in each row.
+        twin: The differentiable model of the device.
+        inputs: What the device was given: a tensor or a tuple of tensors, with one measurement in each row.
+        outputs: What it returned, in the same form and order.
         only: Globs for the names of the parameters and buffers to fit; by default, all trainable parameters. Keep a
             device's own constants in buffers: they are neither sent to it nor changed by training.
         steps: The most iterations.
-        holdout: The share of the pairs, picked at random, that is kept back to measure the error.
+        holdout: The share of the measurements, from 0 to below 1, that is picked at random and kept back to measure the
+            error. With 0, the error is measured on all of them.
+
+    Returns:
+        A record of root-mean-square errors. `error_before` and `error` are in the units of the outputs, and
+            `relative_error` is `error` divided by the outputs' standard deviation.
+
+    Raises:
+        TypeError: The inputs or outputs are not tensors with rows.
+        ValueError: A setting is not valid, the measurements are not finite or do not match the twin's shapes, there is
+            nothing to fit, or the fit diverged. The twin is then left as it was.
+
+    Example:
+        >>> twin, x = nn.Linear(1, 1), torch.randn(50, 1)
+        >>> fit = ann.remote.fit_twin(twin, x, 3 * x + 1)
+        >>> round(twin.weight.item(), 2), fit.relative_error < 0.01
+        (3.0, True)
     """
     check_number("steps", steps, 1, whole=True)
     inputs, outputs = flatten(inputs), flatten(outputs)

@@ -29,11 +29,28 @@ def load_data(
     size: int | None = None,
     pixels: Literal["auto", "unit", "signed"] = "auto",
 ) -> Data:
-    """Load `digits`, `mnist`, `fashion-mnist`, `cifar10`, or a folder or tar archive of `{train,test}/CLASS/*` images.
+    """Load a set of labelled images, by name or from your own files.
 
-    A named set that is not in `data_dir` (by default `./data`) is downloaded there. `size` scales a folder's images to
-    a square. Pixels lie in [0, 1] (`"unit"`) or [-1, 1] (`"signed"`), so they fit a converter's range; `"auto"` is the
-    first for grey images, which keeps a black background at zero, and the second for colour.
+    Args:
+        name: "digits", which comes with the package; "mnist", "fashion-mnist" or "cifar10"; or the path of a folder or
+            tar archive that holds images as `train/CLASS/*` and `test/CLASS/*`.
+        data_dir: Where a named set is looked for, and downloaded to if it is missing. The default is `./data`.
+        size: Scale and crop your own images to a square with this side, in pixels.
+        pixels: The range of the values, chosen to fit a converter: "unit" is [0, 1] and "signed" is [-1, 1]. "auto" is
+            the first for grey images, which keeps a black background at zero, and the second for colour.
+
+    Returns:
+        The data set. It has the splits `train` and `test`, the names of its `classes`, the `shape` of one image, and an
+            `example` batch for `ann.convert`. A split's `batches()` yields images and labels.
+
+    Raises:
+        ExperimentError: The set is unknown, damaged or cannot be downloaded, `pixels` is none of its choices, or `size`
+            was given for a named set.
+
+    Example:
+        >>> data = ann.experiment.load_data("digits")
+        >>> data.shape, len(data.train), len(data.test)
+        ((1, 8, 8), 1438, 359)
     """
     name, root = os.fspath(name), Path(data_dir or "data").expanduser()
     if pixels not in ("auto", "unit", "signed"):

@@ -21,7 +21,25 @@ DAY = 86_400.0
 
 @dataclass(frozen=True)
 class Device(Description):
-    """The base of memory devices. A subclass defines `window` and `conductance`, and `ages` if it has a time model."""
+    """The base of memory devices, which say what conductance a crossbar's cell holds after it was written.
+
+    Give one to `Crossbar(device=...)`. A subclass is a frozen dataclass that defines `window` and `conductance`, and
+    also `ages` if the conductance changes with time. Conductances are in µS, and ages in seconds.
+
+    Raises:
+        ValueError: `Device` itself is made, and not a subclass.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> @dataclass(frozen=True)
+        ... class Flash(ann.hardware.Device):
+        ...     spread: float = 0.2  # µS
+        ...     window = (0.0, 10.0)
+        ...     def conductance(self, target, age, draw):
+        ...         return (target + self.spread * draw("programming")).clamp_min(0)
+        >>> ann.hardware.Crossbar(device=Flash()).device
+        Flash(spread=0.2)
+    """
 
     def check(self) -> None:
         if type(self) is Device:
@@ -29,34 +47,69 @@ class Device(Description):
 
     @property
     def window(self) -> tuple[float, float]:
-        """The lowest and the highest conductance that is written."""
+        """The lowest and the highest conductance that is written, in µS."""
         raise NotImplementedError
 
     def conductance(self, target: Tensor, age: float, draw: Draw) -> Tensor:
-        """What devices that were written to `target` hold `age` seconds later.
+        """Work out what devices hold some time after they were written.
 
-        `draw(name)` gives one standard normal number for each device. On one chip, the same name gives the same ones.
+        Args:
+            target: The conductance that each device was meant to get, in µS.
+            age: The time since then, in seconds.
+            draw: `draw(name)` gives one standard normal number for each device. On one chip, the same name gives the
+                same numbers.
+
+        Returns:
+            The conductances in µS, with the shape of `target`.
+
+        Raises:
+            ValueError: The model does not cover this age.
         """
         raise NotImplementedError
 
     @property
     def ages(self) -> bool:
+        """Whether the conductances depend on the time since programming."""
         return False
 
     @property
     def earliest_age(self) -> float:
+        """The age of a chip that was just programmed, in seconds."""
         return 0.0
 
     def check_age(self, seconds: float) -> None:
-        """Raise `ValueError` if the model does not cover this age."""
+        """Refuse an age that the model does not cover.
+
+        Args:
+            seconds: The time since programming.
+
+        Raises:
+            ValueError: The model says nothing about this age.
+        """
 
 
 @dataclass(frozen=True)
 class PCM(Device):
-    """Phase-change memory, written between 0 and 25 µS. Each setting scales one effect, and 1 is as measured.
+    """Phase-change memory, which is written between 0 and 25 µS and loses conductance as it ages.
 
-    The model of Nandakumar et al. (ICECS 2019) and Joshi et al. (Nat. Commun. 11, 2473, 2020), with the constants that
-    aihwkit uses.
+    This is the model of Nandakumar et al. (ICECS 2019) and Joshi et al. (Nat. Commun. 11, 2473, 2020), with the
+    constants that aihwkit uses. Ages count from the first read, 20 s after writing. Each setting is a factor without a
+    unit: 1 is as measured, and 0 turns that effect off.
+
+    Args:
+        programming_noise: Scales the error of writing, whose standard deviation is 0.26 to 1.1 µS.
+        drift: Scales the exponent ν of the decay, in which conductance falls as time to the power -ν.
+        flicker_noise: Scales the 1/f noise of reading, which grows slowly with age.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting has the wrong type.
+
+    Example:
+        >>> pcm = ann.hardware.PCM(programming_noise=0, flicker_noise=0)
+        >>> pcm.conductance(torch.tensor([20.0]), age=86_400, draw=lambda name: torch.zeros(1))  # after a day
+        tensor([13.27...])
+        >>> chip = ann.hardware.Crossbar(device=pcm)
     """
 
     programming_noise: float = setting(1.0, off=0.0, at_least=0)
@@ -103,9 +156,23 @@ _RERAM_FITS = {  # age: the polynomial in target / 40 µS that gives the spread,
 
 @dataclass(frozen=True)
 class ReRAM(Device):
-    """Resistive memory, written between 0 and 40 µS and measured after 1 second, 1 day and 2 days.
+    """Resistive memory, which is written between 0 and 40 µS and misses its target by a normal error.
 
-    The model of Wan et al. (Nature, 2022), with the constants that aihwkit uses. `programming_noise` scales the spread.
+    This is the model of Wan et al. (Nature, 2022), with the constants that aihwkit uses. It was measured after 1
+    second, 1 day and 2 days, and covers only those three ages.
+
+    Args:
+        programming_noise: A factor without a unit on the error's standard deviation. 1 is as measured, and 0 turns the
+            error off.
+
+    Raises:
+        ValueError: The setting is negative or not finite, or another age is asked for.
+        TypeError: The setting is not a number.
+
+    Example:
+        >>> chip = ann.hardware.Crossbar(device=ann.hardware.ReRAM(programming_noise=0.5))
+        >>> chip.device.window
+        (0.0, 40.0)
     """
 
     programming_noise: float = setting(1.0, off=0.0, at_least=0)
@@ -141,9 +208,24 @@ class ReRAM(Device):
 
 @dataclass(frozen=True)
 class MeasuredDevice(Device):
-    """A device from a measured table: writing `levels[i]` misses by a normal error of standard deviation `spread[i]`.
+    """A device from your own measurements: writing `levels[i]` misses by a normal error of size `spread[i]`.
 
-    Weights use the window from the first level to the last, and the spread is linear in between. It does not age.
+    Weights use the window from the first level to the last, and the spread is linear between levels. The device does
+    not age. `from_csv` reads the table from a file.
+
+    Args:
+        levels: The conductances that were written, in µS and in rising order. There must be at least two.
+        spread: The standard deviation of the result at each level, in µS.
+
+    Raises:
+        ValueError: The lists differ in length or are too short, a value is negative or not finite, or the levels do not
+            rise.
+        TypeError: An argument is not a list of numbers.
+
+    Example:
+        >>> device = ann.hardware.MeasuredDevice(levels=[2, 10, 50], spread=[0.1, 0.6, 0.9])
+        >>> ann.hardware.Crossbar(device=device).device.window
+        (2.0, 50.0)
     """
 
     levels: tuple[float, ...]

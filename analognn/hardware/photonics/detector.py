@@ -46,15 +46,34 @@ _SETTINGS = tuple(field.name for field in dataclasses.fields(Receiver))
 
 
 class DetectorNoise(Checked, Elementwise):
-    """The noise of a photodetector on which a value of 1 is `power` watts of light.
+    """Add the shot and thermal noise of a photodetector on which a value of 1 is `power` watts of light.
 
-    The current has the shot variance 2q·(I + dark_current)·bandwidth and the thermal variance 4k·temperature·bandwidth
-    / load (Ghatak and Thyagarajan, An Introduction to Fiber Optics, ch. 13). The units are W, Hz, Ω, K, A/W and A.
-    Both are drawn as Gaussians, which needs many photons in each reading; `PoissonNoise` counts single ones.
+    The current I has the shot variance 2q·(I + dark_current)·bandwidth and the thermal variance
+    4k·temperature·bandwidth / load (Ghatak and Thyagarajan, An Introduction to Fiber Optics, ch. 13). Both are drawn as
+    Gaussians, which needs many photons in each reading; `PoissonNoise` counts single ones. The result is in the units
+    of the input, and the gradient passes through unchanged.
 
-    Two optional operands describe other receivers. `light` is the power that makes the shot noise, |x| if left out: a
-    balanced pair reads a difference but sees the sum. `readings` counts the detector readings that were added up in
-    `x`. A reading that was multiplied by g counts g² times in both.
+    A call takes two optional operands that describe other receivers. `light` is the power that makes the shot noise, in
+    the units of the input and |x| if left out: a balanced pair reads a difference but sees the sum. `readings` counts
+    the detector readings that were added up in `x`. A reading that was multiplied by g counts g² times in both.
+
+    Args:
+        power: The light that an input of 1 stands for, in W.
+        bandwidth: The detector's bandwidth, in Hz.
+        load: The load resistance, in Ω. A higher one makes less thermal noise.
+        temperature: The temperature of the load, in K. 0 turns the thermal noise off.
+        responsivity: The current for each watt of light, in A/W. The default is one electron for each photon at 1550
+            nm.
+        dark_current: The current that flows without light, in A.
+
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting has the wrong type.
+
+    Example:
+        >>> y = ann.hardware.DetectorNoise(power=1e-4, bandwidth=10e9)(torch.ones(1_000_000))
+        >>> round(y.std().item(), 3)
+        0.015
     """
 
     checks: ClassVar[dict[str, Check]] = {

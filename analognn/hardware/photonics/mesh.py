@@ -28,21 +28,41 @@ _CPU: dict[str, Any] = {"dtype": torch.float64, "device": torch.device("cpu")}
 
 @dataclass(frozen=True)
 class MZIMesh(Receiver):
-    """Meshes of Mach-Zehnder interferometers with coherent detection (Shen et al., Nature Photonics 2017).
+    """A photonic chip of Mach-Zehnder interferometers (MZIs) with coherent detection, to give to `ann.convert`.
+
+    A weight matrix is cut into square blocks, and each is written as U·Σ·V†: two meshes of MZIs with attenuators
+    between them (Shen et al., Nature Photonics 2017). Heaters set the phases. The fixed errors belong to one chip,
+    which `ann.hardware.program` picks. `MZIMesh.ideal()` turns every error off.
 
     Args:
-        size: Waveguides in a mesh. A matrix is cut into blocks of `size` x `size`, each written as U·Σ·V†.
-        phase_bits: Resolution of each phase over [0, 2π].
-        heater_error: Fixed relative spread of the heaters' gains.
+        size: The number of waveguides in a mesh, and so the side of a block, from 2 to 1024.
+        phase_bits: The resolution of each phase over [0, 2π], in bits. None does not round.
+        heater_error: The fixed spread of the heaters' gains, as a share of the gain.
         crosstalk: The share of a heater's phase that reaches each of the six nearest MZIs.
-        phase_noise: Jitter of each mesh phase in radians, drawn afresh for each call.
-        splitter_error: Fixed spread of each splitter's angle in radians. 0.02 is a split of 50 ± 2 %.
+        phase_noise: The jitter of each mesh phase in radians, drawn afresh for each call.
+        splitter_error: The fixed spread of each splitter's angle in radians. 0.02 is a split of 50 ± 2 %.
         phase_lock: Each detector's local oscillator follows the common phase of its output, as a coherent receiver's
             does. Without it, the detectors read the real part of whatever arrives.
-        train_blocks: In training, a layer with more blocks than this simulates only so many, picked anew for each
-            call, and the others borrow their errors. None simulates all, as evaluation always does.
+        train_blocks: In training, a layer with more blocks than this simulates only so many, picked anew for each call,
+            and the others borrow their errors. None simulates all, as evaluation always does.
+        power: The light that stands for a full-scale input, in W. None turns the detector's noise off; see
+            `DetectorNoise`.
+        bandwidth: The detector's bandwidth, in Hz.
+        load: The load resistance, in Ω. A higher one makes less thermal noise.
+        temperature: The temperature of the load, in K. 0 turns the thermal noise off.
+        responsivity: The current for each watt of light, in A/W. The default is one electron for each photon at 1550
+            nm.
+        dark_current: The current that flows without light, in A.
 
-    The detector settings, from `power` to `dark_current`, are those of `DetectorNoise`.
+    Raises:
+        ValueError: A setting is outside its range.
+        TypeError: A setting has the wrong type.
+
+    Example:
+        >>> x = torch.randn(8, 4)
+        >>> net = ann.convert(nn.Sequential(nn.Linear(4, 3)), ann.hardware.MZIMesh(size=4, phase_bits=6), x)
+        >>> net(x).shape
+        torch.Size([8, 3])
     """
 
     size: int = setting(16, at_least=2, at_most=1024)
@@ -55,6 +75,14 @@ class MZIMesh(Receiver):
     train_blocks: int | None = setting(64, at_least=1)
 
     def build(self, product: Product) -> nn.Module:
+        """Make the simulated layer for one matrix product. `ann.convert` calls this.
+
+        Args:
+            product: The product that the layer is to compute.
+
+        Returns:
+            The module that computes it on this hardware.
+        """
         return MeshLayer(self, product)
 
 

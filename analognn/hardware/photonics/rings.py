@@ -19,22 +19,41 @@ from analognn.nn import GaussianNoise
 
 @dataclass(frozen=True)
 class RingBank(Receiver):
-    """Microring weight banks (Tait et al., Scientific Reports 2017). A ring's weight is drop minus through power.
+    """A photonic chip of microring weight banks, to give to `ann.convert` (Tait et al., Scientific Reports 2017).
 
-    Power has no sign, so an input with negative entries takes two passes, whose readings are subtracted.
+    Each input is the power of one wavelength, and one ring divides it between two ports, drop and through. The ring's
+    weight is drop minus through, and is set by detuning the ring from resonance. Power has no sign, so an input with
+    negative entries takes two passes, whose readings are subtracted. `RingBank.ideal()` turns every error off.
 
     Args:
-        size: Rings, and so wavelengths, on one pair of detectors. The banks of an output are added digitally.
+        size: The number of rings, and so of wavelengths, on one pair of detectors. The banks of an output are added
+            digitally.
         self_coupling: The share r of the field that passes each of a ring's two couplers.
         round_trip: The share a of the field that survives one trip round the ring.
         max_detuning: How far a ring can be tuned from resonance, in radians of round-trip phase.
         full_scale: The ring weight that stands for a bank's largest trained weight. What a ring cannot reach is
             clipped. None picks the largest value that clips nothing.
-        detuning_bits: Resolution of the detuning over [0, `max_detuning`].
-        detuning_error: Fixed spread of each ring's resonance that calibration leaves, in radians.
-        detuning_noise: Jitter of each detuning in radians, drawn afresh for each call.
+        detuning_bits: The resolution of the detuning over [0, `max_detuning`], in bits. None does not round.
+        detuning_error: The fixed spread of each ring's resonance that calibration leaves, in radians.
+        detuning_noise: The jitter of each detuning in radians, drawn afresh for each call.
+        power: The light that stands for a full-scale input, in W. None turns the detector's noise off; see
+            `DetectorNoise`.
+        bandwidth: The detector's bandwidth, in Hz.
+        load: The load resistance, in Ω. A higher one makes less thermal noise.
+        temperature: The temperature of the load, in K. 0 turns the thermal noise off.
+        responsivity: The current for each watt of light, in A/W. The default is one electron for each photon at 1550
+            nm.
+        dark_current: The current that flows without light, in A.
 
-    The detector settings, from `power` to `dark_current`, are those of `DetectorNoise`.
+    Raises:
+        ValueError: A setting is outside its range, or the rings cannot reach weights of both signs.
+        TypeError: A setting has the wrong type.
+
+    Example:
+        >>> x = torch.randn(8, 4)
+        >>> net = ann.convert(nn.Sequential(nn.Linear(4, 3)), ann.hardware.RingBank(detuning_bits=6), x)
+        >>> net(x).shape
+        torch.Size([8, 3])
     """
 
     size: int = setting(8, at_least=1)
@@ -65,6 +84,14 @@ class RingBank(Receiver):
         return low, high
 
     def build(self, product: Product) -> nn.Module:
+        """Make the simulated layer for one matrix product. `ann.convert` calls this.
+
+        Args:
+            product: The product that the layer is to compute.
+
+        Returns:
+            The module that computes it on this hardware.
+        """
         return RingLayer(self, product)
 
 
