@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         from_graph,
         grad,
         noise_key,
+        on_chip,
         param,
         record,
     )
@@ -48,6 +49,7 @@ __all__ = [
     "kernels",
     "nn",
     "noise_key",
+    "on_chip",
     "param",
     "precision",
     "record",

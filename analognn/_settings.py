@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from analognn._rules import Rule, one_of, within
+from analognn._requirements import Requirement, one_of, within
 
 Check = Callable[[str, Any], None]
 
@@ -17,7 +17,7 @@ Check = Callable[[str, Any], None]
 def number(wanted: str, *, tensors: bool = True, whole: bool = False, **limits: Any) -> Check:
     """A check that a real number, or every element of a tensor, is `within` the limits, which `wanted` describes."""
     inside = within(**limits).holds
-    rule = Rule(wanted, (lambda value: inside(value) & (value % 1 == 0)) if whole else inside)
+    rule = Requirement(wanted, (lambda value: inside(value) & (value % 1 == 0)) if whole else inside)
 
     def check(label: str, value: Any) -> None:
         if tensors and isinstance(value, Tensor) and not value.is_complex() and value.dtype != torch.bool:

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from analognn._rules import one_of
+from analognn._requirements import one_of
 from analognn._text import read_text
 
 MAX_BYTES = 16 * 2**20

@@ -32,9 +32,6 @@ def lookalike_check(*tensors: torch.Tensor) -> Callable[..., bool]:
     return lambda *others: check(*others) and forward_ad._current_level < 0
 
 
-any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
-
-
 class TransparentMode(TorchDispatchMode):
     """A dispatch mode that need not see what a fused loop does."""
 

@@ -157,7 +157,7 @@ def report(
 ) -> None:
     """Write one web page for a run: curves, layer table, sensitivity and both graphs."""
     with _plain_errors():
-        from analognn.experiment.report import write_report
+        from analognn.experiment.outputs.report import write_report
 
         _say(f"Report: {write_report(folder, out, say=_say)}")
 

@@ -1,12 +1,18 @@
 """Importing and installing."""
 
+import importlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import traceback
 import zipfile
+from collections import Counter
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parent.parent
 
@@ -46,3 +52,35 @@ def test_a_wheel_trains_and_reports_from_outside_the_checkout(tmp_path):
         subprocess.run([sys.executable, "-m", "analognn", *command], check=True, **outside)
     assert json.loads((tmp_path / "run/metrics.json").read_text())["test_accuracy"] > 0.7
     assert ("<g id=" in (tmp_path / "run/report.html").read_text()) or not shutil.which("dot")
+
+
+def test_no_folder_is_crowded_and_no_class_name_is_used_twice():
+    files = list((ROOT / "analognn").rglob("*.py"))
+    assert max(Counter(file.parent for file in files).values()) <= 16
+    classes = Counter(name for file in files for name in re.findall(r"^class (\w+)", file.read_text("utf-8"), re.M))
+    assert [name for name, count in classes.items() if count > 1] == []
+
+
+def test_every_moved_module_leads_to_its_new_home():
+    from analognn._moved import MOVED
+
+    for old, (home, renamed) in MOVED.items():
+        stand_in, module = (importlib.import_module(f"analognn.{name}") for name in (old, home))
+        assert all(getattr(stand_in, name) is getattr(module, new) for name, new in renamed.items())
+
+
+def test_a_traceback_shows_the_generated_line_and_its_node():
+    import torch
+
+    import analognn as ann
+
+    class Failing(torch.nn.Module):
+        def forward(self, x):
+            return x * (1 / len(x.nonzero()))
+
+    net = ann.record(torch.nn.Sequential(torch.nn.Tanh()), torch.ones(2))
+    net.splice(ann.after("0"), Failing())
+    with pytest.raises(ZeroDivisionError) as caught:
+        net(torch.zeros(2))
+    (frame,) = [frame for frame in traceback.extract_tb(caught.tb) if frame.filename.startswith("<analognn")]
+    assert "after(0)[0] Failing" in frame.line

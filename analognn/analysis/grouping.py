@@ -60,7 +60,8 @@ class Layers:
 
     def of(self, edit: Edit, key: str, path: str) -> str:
         """The layer of what `edit` added under `key` to the module at `path`."""
-        loose = self._loose.get(key) if isinstance(edit, Conversion) or edit.group.endswith("param") else None
+        by_name = isinstance(edit, Conversion) or edit.group.endswith("param") or "on_chip" in edit.group
+        loose = self._loose.get(key.partition("[")[0]) if by_name else None
         return loose or self._outermost_leaf(path)
 
     def info(self, effect: nn.Module) -> EffectInfo:

@@ -15,6 +15,7 @@ from analognn._wording import nearest
 from analognn.graph import GraphError, Network, Site
 from analognn.graph.introspect import (
     Edge,
+    EditList,
     ModelIndex,
     Observer,
     Tap,
@@ -55,9 +56,9 @@ class Reading:
 class Readings(dict[str, Reading]):
     """By the name of the site, such as "after(fc1)"."""
 
-    def __init__(self, index: ModelIndex) -> None:
+    def __init__(self, index: ModelIndex, edit_list: EditList) -> None:
         super().__init__()
-        self._index = index
+        self._index, self._edit_list = index, edit_list
         self.names: dict[str, None] = {}  # also of the sites that were not read
 
     def value(self, site: Site | str) -> Any:
@@ -67,7 +68,7 @@ class Readings(dict[str, Reading]):
         return _one_or_all({name: reading.grad for name, reading in self._matching(site).items()})
 
     def _matching(self, site: Site | str) -> dict[str, Reading]:
-        covers = matcher(site, self._index)
+        covers = matcher(site, self._index, self._edit_list)
         found = [reading for reading in self.values() if covers(reading.edge)]
         if not found:
             raise GraphError(f"{site!r} matches no tensor of this step. {nearest(str(site), self.names)}".strip())
@@ -75,11 +76,14 @@ class Readings(dict[str, Reading]):
         return by_node if len(by_node) == len(found) else {reading.edge.name: reading for reading in found}
 
 
-def matcher(site: Site | str, index: ModelIndex) -> Callable[[Edge], bool]:
+def matcher(site: Site | str, index: ModelIndex, edit_list: EditList) -> Callable[[Edge], bool]:
     """Text is the name of one site, or of a parameter."""
     if isinstance(site, str):
         return lambda edge: site == edge.name or (edge.kind == "param" and site == edge.node)
-    return resolve(site, index).covers
+    resolved = resolve(site, index, [layer.name for layer in edit_list.layers()])
+    for layer in edit_list.layers():
+        layer.check_point(resolved)
+    return resolved.covers
 
 
 def _one_or_all(found: dict[str, Any]) -> Any:
@@ -92,7 +96,7 @@ class ProbedPass:
     def __init__(self, net: Network, wanted: Callable[[Edge], bool] = lambda edge: True) -> None:
         self._net, self._planner, self.wanted = net, planner_of(net), wanted
         self.keep = Keeper()
-        self.readings = Readings(self._planner.current_index())
+        self.readings = Readings(self._planner.current_index(), self._planner.edit_list)
         self.arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
         self.output: Any = None
         self._gradients: dict[int, Tensor | None] = {}

@@ -10,7 +10,23 @@ _PLACES = {Explanation: "step", Diagnosis: "layers", Ranking: "ranking"}
 
 
 def report(*records: Explanation | Diagnosis | Ranking, title: str = "Report") -> str:
-    """One self-contained page, with at most one record of each kind."""
+    """Put several records on one web page that needs no other file.
+
+    Args:
+        *records: At most one result each of `explain`, `diagnose` and `sensitivity`.
+        title: The page's heading.
+
+    Returns:
+        The page, as HTML text.
+
+    Raises:
+        TypeError: No record is given, two of one kind, or something else.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> page = ann.analysis.report(ann.analysis.diagnose(net, None, x), title="Layers")
+    """
     from analognn.analysis.drawing.page import render
 
     kinds = [type(record) for record in records]

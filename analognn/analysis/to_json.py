@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from analognn.analysis.chip_diagram import chip_diagram
+
 if TYPE_CHECKING:
     import networkx as nx
 
@@ -61,6 +63,10 @@ def graph_data(graph: nx.MultiDiGraph[str]) -> dict[str, Any]:
             "name": name,
             **{key: data.get(key) for key in ("kind", "path", "label", "site", "opaque")},
             "hardware": {layer: repr(chip) for layer, chip in data.get("hardware", {}).items()},
+            "inside": {
+                layer: chip_diagram(points, type(data["hardware"][layer]).__name__)
+                for layer, points in data.get("inside", {}).items()
+            },
         }
         for name, data in graph.nodes(data=True)
     ]

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from analognn.experiment.errors import ExperimentError
     from analognn.experiment.loop import evaluate, fit
     from analognn.experiment.models import build_model
-    from analognn.experiment.report import write_report
+    from analognn.experiment.outputs.report import write_report
 
 __all__ = ["ExperimentError", "build_model", "evaluate", "fit", "load_data", "load_run", "write_report"]
 
@@ -20,7 +20,7 @@ _HOMES = {
     "fit": "loop",
     "load_data": "data.load",
     "load_run": "checkpoint",
-    "write_report": "report",
+    "write_report": "outputs.report",
 }
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
-from analognn._rules import Rule, one_of, within
+from analognn._requirements import Requirement, one_of, within
 from analognn._wording import closest, suggest
 from analognn.experiment import chips, tomlfile
 from analognn.experiment.errors import ExperimentError
@@ -25,10 +25,10 @@ class _Table(BaseModel):
 
     @field_validator("*")
     @classmethod
-    def _follow_rules(cls, value: Any, info: ValidationInfo) -> Any:
+    def _meet_requirements(cls, value: Any, info: ValidationInfo) -> Any:
         """pydantic has checked the type. The limits and choices are the rules in the field's annotation."""
         for rule in cls.model_fields[str(info.field_name)].metadata:
-            if isinstance(rule, Rule) and value is not None and not rule.holds(value):
+            if isinstance(rule, Requirement) and value is not None and not rule.holds(value):
                 raise ValueError(f"should be {rule.wanted}")
         return value
 

@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 
 import torch
@@ -16,6 +15,7 @@ from tqdm.auto import tqdm
 
 from analognn.experiment.data.split import Data, Split
 from analognn.experiment.errors import RunStopped
+from analognn.hardware.control import evaluating
 
 Score = tuple[Tensor, Tensor, int]  # a batch's mean loss and its correct images, still on the device, and its size
 _UNREAD_STEPS = 100  # on a GPU, where reading a loss makes the host wait
@@ -179,17 +179,6 @@ def measure(net: nn.Module, split: Split, batch_size: int) -> Tally:
             scores.append(_score(logits, y, F.cross_entropy(logits, y)))
     tally.add(scores)
     return tally
-
-
-@contextmanager
-def evaluating(net: nn.Module) -> Iterator[None]:
-    was_training = net.training
-    net.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        net.train(was_training)
 
 
 def device_of(net: nn.Module) -> torch.device:

@@ -18,8 +18,8 @@ from analognn.experiment.config import Experiment
 from analognn.experiment.data.load import load_data
 from analognn.experiment.data.split import Data
 from analognn.experiment.errors import ExperimentError, RunStopped
-from analognn.experiment.inspection import Inspector
-from analognn.experiment.logs import open_writer
+from analognn.experiment.outputs.inspection import Inspector
+from analognn.experiment.outputs.logs import open_writer
 from analognn.experiment.trainer import Trainer
 
 

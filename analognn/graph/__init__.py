@@ -2,7 +2,7 @@
 
 from analognn.graph.api import convert, converted_layers, matching_modules, record, site_shapes
 from analognn.graph.edit.handle import Handle
-from analognn.graph.edit.sites import Selector, Site, after, before, between, grad, param
+from analognn.graph.edit.sites import Selector, Site, after, before, between, grad, on_chip, param
 from analognn.graph.errors import GraphError
 from analognn.graph.hand_wired import from_graph
 from analognn.graph.lower.program import INPUT, OUTPUT
@@ -36,6 +36,7 @@ __all__ = [
     "matching_modules",
     "measured",
     "noise_key",
+    "on_chip",
     "param",
     "record",
     "site_shapes",

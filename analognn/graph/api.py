@@ -10,12 +10,13 @@ import torch
 from torch import nn
 
 from analognn.graph import apply_edits
-from analognn.graph.edit.conversion import Conversion, MappedLayer
+from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Replace, parts_of
-from analognn.graph.edit.sites import Selection, Selector, Site, resolve, select, show
+from analognn.graph.edit.mapped_layer import MappedLayer
+from analognn.graph.edit.sites import LayerSelection, Selection, Selector, Site, select, select_layers, show
+from analognn.graph.engines.planner import Planner
 from analognn.graph.errors import GraphError
-from analognn.graph.model.index import within
 from analognn.graph.model.pytree import copy_tree
 from analognn.graph.model.sandbox import sandboxed
 from analognn.graph.network import Network, planner_of
@@ -25,7 +26,29 @@ from analognn.graph.recording.tracer import recording_only
 
 
 def record(model: nn.Module, args: Any, kwargs: dict[str, Any] | None = None) -> Network:
-    """Run `model` once on `args` (a tensor or a tuple), and return it as a network that can be edited."""
+    """Run a model once, and return it as a network whose edges can be edited.
+
+    The network shares its parameters and buffers with `model`, so training one trains the other. Until it is edited,
+    it computes what the model does.
+
+    Args:
+        model: Any `nn.Module`. Its code is not changed.
+        args: An example input: one tensor, or a tuple of positional arguments. Later calls may have other shapes.
+        kwargs: The keyword arguments of that example call.
+
+    Returns:
+        A `Network`, which is called like the model.
+
+    Raises:
+        TypeError: `model` is no module, or `kwargs` is no dict.
+        GraphError: The model is or contains a `Network`, or a wrapper for data parallelism.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.record(model, x)
+        >>> torch.equal(net(x), model(x))
+        True
+    """
     if isinstance(model, Network):
         raise GraphError("This is a Network already. Edit it as it is, or record net.source for one without edits.")
     return _recorded(model, EditList(), args, kwargs)
@@ -60,10 +83,33 @@ def convert(
     only: Selector | None = None,
     skip: Selector | None = None,
 ) -> Network:
-    """Record `model`, and put each product with a weight matrix on `hardware`.
+    """Put each product of a model with a weight matrix on a simulated chip.
 
-    `only` and `skip` select modules, with their descendants. Given a `Network`, this returns a new one with a copy of
-    its edits, so that different layers can go on different chips.
+    The weights are shared with the model, and not copied. So training the network changes `model` too, as does a
+    crossbar's clipping. Convert `copy.deepcopy(model)` to keep the original.
+
+    Args:
+        model: Any `nn.Module`. Given a `Network`, the result is a new one with a copy of its edits, so that different
+            layers can go on different chips.
+        hardware: The chip, such as `ann.hardware.Crossbar()`.
+        args: An example input: one tensor, or a tuple of positional arguments. The model runs on it to show its layers.
+            It sets no range, and later calls may have other shapes.
+        kwargs: The keyword arguments of that example call.
+        only: Convert only these modules, with their descendants. It is a selector, as for `before`.
+        skip: Leave these modules digital, with their descendants.
+
+    Returns:
+        A `Network`, which is called like the model. Give its `parameters()` to the optimiser, as a chip may add some.
+
+    Raises:
+        TypeError: `hardware` is no description of a chip, or `model` is no module.
+        GraphError: A selector matches nothing, no product is found, or a layer is on a chip already.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(adc_bits=6), x, skip="2")
+        >>> net(x).shape, net.source is model
+        (torch.Size([16, 2]), True)
     """
     if isinstance(hardware, type) or not isinstance(hardware, Hardware):
         raise TypeError(f"{show(hardware)} is no hardware description. Pass one such as ann.hardware.SignalChain().")
@@ -90,6 +136,7 @@ def convert(
     planner.follow_training_flags()
     if any(layer.product.parameter is None for layer in conversion.layers.values()):
         _compute_weights(net, conversion)
+    conversion.is_made = True
     return net
 
 
@@ -115,18 +162,20 @@ def _compute_weights(net: Network, conversion: Conversion) -> None:
 
 def converted_layers(net: nn.Module, only: Selector | None = None) -> list[MappedLayer]:
     """The layers on chips, in `net` or in the networks that it contains."""
-    layers: list[MappedLayer] = []
-    for module in net.modules():
-        if isinstance(module, Network):
-            planner = planner_of(module)
-            found = planner.edit_list.layers()
-            if only is not None:
-                names = {layer.name for layer in found}
-                by_name = {only} & names if isinstance(only, str) else set()
-                paths = frozenset() if by_name else select(only, planner.current_index(), f"only={show(only)}").paths
-                found = [one for one in found if one.name in by_name or any(within(one.path, path) for path in paths)]
-            layers += found
-    return layers
+    chosen = chosen_conversions(net, only)
+    return [layer for _, conversion, selection in chosen for layer in conversion.chosen(selection, stand_ins=False)]
+
+
+def chosen_conversions(
+    net: nn.Module, only: Selector | None
+) -> list[tuple[Planner, Conversion, LayerSelection | None]]:
+    """The conversions in `net` or in the networks that it contains, with `only` as each network resolves it."""
+    found = []
+    for planner in (planner_of(module) for module in net.modules() if isinstance(module, Network)):
+        what = f"only={show(only)}"
+        chosen = None if only is None else select_layers(only, planner.current_index(), planner.known_layers(), what)
+        found += [(planner, conversion, chosen) for conversion in planner.edit_list.of(Conversion)]
+    return found
 
 
 def matching_modules(net: Network, selector: Selector) -> list[str]:
@@ -141,5 +190,5 @@ def site_shapes(net: Network, site: Site) -> dict[str, torch.Size]:
     planner = planner_of(net)
     if planner.example is None:
         raise GraphError(f"The shapes at {site} are not known before the network has run. Call it once first.")
-    matches = apply_edits.matching_edges(planner, resolve(site, planner.current_index()), site)
+    matches = apply_edits.matching_edges(planner, planner.resolve(site), site)
     return {edge.node: value.shape for value, edge in matches if value.shape is not None}

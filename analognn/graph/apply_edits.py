@@ -10,10 +10,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from analognn.graph.edit.edit_list import module_path
+from analognn._wording import quoted
 from analognn.graph.edit.handle import Handle
 from analognn.graph.edit.kinds import Added, Detach, Edit, Replace, Route, Rule, Splice
-from analognn.graph.edit.sites import Edge, ResolvedSite, Selection, Selector, Site, no_match, resolve, select, show
+from analognn.graph.edit.mapped_layer import MappedLayer
+from analognn.graph.edit.sites import (
+    Edge,
+    ResolvedSite,
+    Selection,
+    Selector,
+    Site,
+    listed,
+    module_path,
+    no_match,
+    select,
+    select_layers,
+    show,
+)
 from analognn.graph.engines.planner import Planner, Recording
 from analognn.graph.errors import GraphError
 from analognn.graph.lower.program import Program, RouteEdge
@@ -25,16 +38,16 @@ from analognn.graph.recording.trace import Event, Frame, ModuleCall, TracedValue
 def splice(planner: Planner, site: Site, modules: Sequence[nn.Module]) -> Handle:
     if not modules:
         raise TypeError(f"splice({site}) has nothing to insert. Pass one or more modules after the site.")
-    edit = Splice(resolve(site, planner.current_index()), _checked_modules("splice", modules))
+    edit = Splice(planner.resolve(site), _checked_modules("splice", modules))
     with _adding(planner, edit) as handle:
         for value, edge in matching_edges(planner, edit.edges, site):
-            planner.edit_list.copies(edit, edge, value.device)
+            edit.copies(edge.key, edge.path, value.device)
         _check_reach(planner, edit.edges)
     return handle
 
 
 def detach(planner: Planner, site: Site) -> Handle:
-    edit = Detach(resolve(site, planner.current_index()))
+    edit = Detach(planner.resolve(site))
     with _adding(planner, edit) as handle:
         matching_edges(planner, edit.edges, site)
         _check_reach(planner, edit.edges)
@@ -42,12 +55,13 @@ def detach(planner: Planner, site: Site) -> Handle:
 
 
 def route(planner: Planner, source: Site, target: Site, modules: Sequence[nn.Module]) -> Handle:
-    index = planner.current_index()
-    edit = Route(resolve(source, index), resolve(target, index), _checked_modules("route", modules))
+    edit = Route(planner.resolve(source), planner.resolve(target), _checked_modules("route", modules))
+    if source.point or target.point:
+        raise GraphError(f"{edit.text}: a route cannot begin or end inside a chip. Use before() or after() the layer.")
     with _adding(planner, edit) as handle:
         matching_edges(planner, edit.source, source)
         for value, edge in matching_edges(planner, edit.edges, target):
-            planner.edit_list.copies(edit, edge, value.device)
+            edit.copies(edge.key, edge.path, value.device)
         plan = planner.example_plan()
         for back in plan.backward:  # building it finds a cycle
             if back.link is not None and back.link.route is edit:
@@ -167,6 +181,11 @@ def _unseen(planner: Planner, selection: Selection, seen: Sequence[Frame]) -> li
 
 
 def matching_edges(planner: Planner, edges: ResolvedSite, site: Site) -> list[tuple[TracedValue, Edge]]:
+    if site.point:
+        layers = [layer for layer in _on_chips(planner, site) if edges.layers.includes(layer.name, layer.path)]
+        for layer in layers:
+            layer.check_point(edges)
+        return [(TracedValue(None, device=one.device), e) for one in layers for e in one.edges() if edges.covers(e)]
     found: dict[str, tuple[TracedValue, Edge]] = {}
     for recording in _recordings(planner):
         for value, edge in recording.edge_table:
@@ -190,6 +209,17 @@ def matching_edges(planner: Planner, edges: ResolvedSite, site: Site) -> list[tu
     raise GraphError(
         f"{edges.text} matches no floating-point tensor. Integers carry no noise: try {other}() or param()."
     )
+
+
+def _on_chips(planner: Planner, site: Site) -> list[MappedLayer]:
+    """All converted layers. Each of the site's selectors must match one, or one that has yet to run."""
+    known = planner.known_layers()
+    for one in listed(site.selectors[0]):
+        chosen = select_layers(one, planner.index, known, repr(site))
+        if not any(map(chosen.includes, known, known.values())):
+            fix = f"The converted layers are {quoted(known)}." if known else "Convert the model first."
+            raise GraphError(f"{site}: {show(one)} is on no chip. {fix}")
+    return planner.edit_list.layers()
 
 
 def _check_shape(program: Program, link: RouteEdge) -> None:

@@ -8,11 +8,21 @@ import warnings
 
 import torch
 
-_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__))
+_LIBRARIES = (os.path.dirname(os.path.dirname(__file__)), os.path.dirname(torch.__file__), "<analognn")
 
 
 class GraphError(ValueError):
-    """A model, an edit or a backward rule that cannot be run as asked."""
+    """A model, an edit or a backward rule that cannot be run as asked. The message names the cause and the fix.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.record(model, x)
+        >>> try:
+        ...     net.splice(ann.after("fc"), ann.nn.Clamp())
+        ... except ann.GraphError as error:
+        ...     print(error)
+        after("fc") matches no module that ran. ...
+    """
 
 
 class Outdated(BaseException):

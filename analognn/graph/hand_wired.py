@@ -32,10 +32,26 @@ class _Wire(NamedTuple):
 
 
 def from_graph(graph: nx.DiGraph[Any]) -> Network:
-    """Build a network from a DAG in which each node but `INPUT` and `OUTPUT` has a callable as its `module`.
+    """Build a network from a graph that you wired by hand.
 
-    An edge's `output` picks from the producer's result, and its `input` is the consumer's position or keyword.
-    Edges without an `input` take the free positions, in the order in which networkx lists them.
+    Args:
+        graph: A networkx DAG. Each node but `ann.INPUT` and `ann.OUTPUT` has a callable as its `module`. An edge's
+            `output` picks from the producer's result, and its `input` is the consumer's position or keyword. Edges
+            without an `input` take the free positions, in the order in which networkx lists them.
+
+    Returns:
+        A `Network`, which can be edited and converted like a recorded one.
+
+    Raises:
+        TypeError: `graph` is not directed.
+        GraphError: It has a cycle, nothing leads to the output, or a node's edges do not fit its arguments.
+
+    Example:
+        >>> import networkx
+        >>> graph = networkx.DiGraph([(ann.INPUT, "fc"), ("fc", ann.OUTPUT)])
+        >>> graph.nodes["fc"]["module"] = nn.Linear(4, 2)
+        >>> ann.from_graph(graph)(torch.ones(3, 4)).shape
+        torch.Size([3, 2])
     """
     if not isinstance(graph, nx.DiGraph):
         raise TypeError(f"from_graph takes a networkx DiGraph or MultiDiGraph, not a {type(graph).__name__}.")

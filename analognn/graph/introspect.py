@@ -5,6 +5,8 @@ without touching another package.
 """
 
 # ruff: noqa: F401
+from analognn.graph.api import chosen_conversions
+from analognn.graph.chip import ChipPoint, ChipState, current_host
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Added, Edit, Replace, Splice, parts_of

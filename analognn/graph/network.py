@@ -12,30 +12,41 @@ from torch import Tensor, nn
 
 from analognn._torch_private import MODULE_INTERNALS, children_by_name, outside_compiler, share_state
 from analognn.graph import apply_edits
+from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.handle import Handle
 from analognn.graph.edit.sites import Selector, Site
-from analognn.graph.edit.state_keys import PREFIX, Children, initial_state, shared_keys
+from analognn.graph.edit.state_keys import PREFIX, Children, fit_checkpoint, shared_keys
 from analognn.graph.engines.planner import Planner
 from analognn.graph.errors import GraphError
 from analognn.graph.recording.example_call import ExampleCall
 from analognn.graph.source_methods import on_hardware
 from analognn.graph.views import networkx_graphs
-from analognn.graph.views.schedule import Schedule
+from analognn.graph.views.schedule import Schedule, schedule_of
 from analognn.graph.views.summary import Summary, summarise
 
 if TYPE_CHECKING:
     import networkx as nx
 
 _ENGINES = ("static", "stepwise")
-_PICKLE_FORMAT = 1
+_PICKLE_FORMAT = 2
 _ABSENT = object()
 
 
 class Network(nn.Module):
     """A model that runs as an editable graph. Make one with `record`, `convert` or `from_graph`.
 
-    It shares its parameters, buffers and training flags with `source`, and never changes how `source` computes.
+    It is an `nn.Module` that is called like its model, `source`. It shares its parameters, buffers and training flags
+    with `source`, and never changes how `source` computes. What edits and chips add is in its `state_dict` under
+    "analog.". Each edit returns a handle, with `remove()`, `set(**settings)` and the added `modules`.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.record(model, x)
+        >>> handle = net.splice(ann.after("0"), ann.nn.GaussianNoise(0.1))
+        >>> handle.remove()
+        >>> torch.equal(net(x), model(x))
+        True
     """
 
     source: nn.Module
@@ -94,34 +105,135 @@ class Network(nn.Module):
     @property
     def schedule(self) -> Schedule:
         """The steps that the engine runs, and what is fused."""
-        return Schedule(self._planner.example_plan(), self._engine)
+        return schedule_of(self._planner.example_plan(), self._engine)
 
     def summary(self) -> Summary:
-        """A table of each layer, what is spliced round it, and what stayed digital or opaque, and why."""
+        """List each layer, what is spliced round it, and what stayed digital or opaque, and why.
+
+        Returns:
+            The table as text. Its `analog_share` is the fraction of multiply-accumulates that are on chips.
+
+        Example:
+            >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+            >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+            >>> net.summary().analog_share
+            1.0
+        """
         return summarise(self._planner.example_plan())
 
     def splice(self, site: Site, *modules: nn.Module) -> Handle:
-        """Insert a copy of `modules` at each match of `site`."""
+        """Insert modules on edges of the forward or the backward graph.
+
+        Args:
+            site: Where, such as `ann.after("fc1")`. Each match gets its own copy of the modules.
+            *modules: Effects, or any modules from one tensor to one tensor. They run in this order.
+
+        Returns:
+            The edit's handle.
+
+        Raises:
+            GraphError: The site matches nothing, or cannot be reached.
+            TypeError: No module is given, or something is not a module instance.
+
+        Example:
+            >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+            >>> net = ann.record(model, x)
+            >>> len(net.splice(ann.before(nn.Linear), ann.nn.Clamp(), ann.precision.Quantize(4)).modules)
+            4
+        """
         return apply_edits.splice(self._planner, site, modules)
 
     def detach(self, site: Site) -> Handle:
-        """Pass the value at `site` on, and drop the gradient that its consumers send back."""
+        """Pass the value at a site on, and drop the gradient that its consumers send back.
+
+        Args:
+            site: Where the gradient stops.
+
+        Returns:
+            The edit's handle.
+
+        Raises:
+            GraphError: The site matches nothing, or cannot be reached.
+
+        Example:
+            >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+            >>> net = ann.record(model, x)
+            >>> handle = net.detach(ann.before("2"))
+        """
         return apply_edits.detach(self._planner, site)
 
     def set_backward(self, selector: Selector, rule: Callable[..., Any]) -> Handle:
-        """Take the gradient of each selected node's input from `rule(grad, call)`."""
+        """Give nodes a backward rule in place of their derivative.
+
+        Args:
+            selector: The modules, as for `ann.before`.
+            rule: A function or module `rule(grad, call)` that returns the gradient of the input, or `ann.Gradients`.
+                `call` has the node's `inputs`, `output`, `params` and `module`, and `run` for its forward function.
+
+        Returns:
+            The edit's handle.
+
+        Raises:
+            GraphError: The selector matches nothing.
+            TypeError: The rule cannot be called.
+
+        Example:
+            >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+            >>> net = ann.record(model, x)
+            >>> handle = net.set_backward(nn.ReLU, lambda grad, call: grad)
+        """
         return apply_edits.set_backward(self._planner, selector, rule)
 
     def route(self, source: Site, target: Site, *modules: nn.Module) -> Handle:
-        """Send the gradient at `source` through a copy of `modules`, and add it at each match of `target`."""
+        """Add an edge to the backward graph.
+
+        Args:
+            source: The site of one tensor, whose gradient is read.
+            target: The site at each of whose matches that gradient is added.
+            *modules: What it passes through on the way. They must give it the target's shape.
+
+        Returns:
+            The edit's handle.
+
+        Raises:
+            GraphError: A site matches nothing or is inside a chip, the shapes differ, or there would be a cycle.
+
+        Example:
+            >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+            >>> net = ann.record(model, x)
+            >>> handle = net.route(ann.after("2"), ann.after("0"), nn.Linear(2, 8))
+        """
         return apply_edits.route(self._planner, source, target, modules)
 
     def replace(self, selector: Selector, factory: Callable[[nn.Module], nn.Module]) -> Handle:
-        """Run `factory(module)` in the place of each selected module."""
+        """Run other modules in the place of some. The source keeps its own.
+
+        Args:
+            selector: The modules, as for `ann.before`.
+            factory: A function from the old module to the new one.
+
+        Returns:
+            The edit's handle.
+
+        Raises:
+            GraphError: The selector matches no module, or the factory returns none.
+            TypeError: `factory` is a module, or cannot be called.
+
+        Example:
+            >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+            >>> net = ann.record(model, x)
+            >>> handle = net.replace(nn.ReLU, lambda module: nn.Tanh())
+        """
         return apply_edits.replace(self._planner, selector, factory)
 
     def reset_recordings(self) -> None:
-        """Record afresh at the next call. Needed after changing a Python attribute that a container's forward reads."""
+        """Record afresh at the next call. Needed after changing a Python attribute that a container's forward reads.
+
+        Example:
+            >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+            >>> net = ann.record(model, x)
+            >>> net.reset_recordings()
+        """
         with self._planner.lock:
             self._planner.learned.clear()
             self._planner.reset()
@@ -174,12 +286,25 @@ class Network(nn.Module):
         return state
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        own, tree = f"{prefix}{PREFIX}.", self._children.tree
+        own, planner = f"{prefix}{PREFIX}.", self._planner
+        given = {key.removeprefix(own): value for key, value in state.items() if key.startswith(own)}
+        with planner.lock:
+            initial, absent = fit_checkpoint(planner.edit_list, planner.current_index(), given)
+        tree = self._children.tree
         # torch goes on to the children with this same dict, which is its own copy.
-        analog = {key: state.pop(key) for key in list(state) if key.startswith(own)} if children_by_name(tree) else {}
+        analog = {key: state.pop(own + key) for key in given} if children_by_name(tree) else {}
         self.source._load_from_state_dict(state, prefix, *rest)
         names = {id(value): prefix + key for key, value in self.source.state_dict(keep_vars=True).items()}
-        state.update(analog or {own + key: value for key, value in initial_state(self._planner.edit_list).items()})
+        state.update({own + key: value for key, value in (initial | analog).items()})
+
+        def loaded(*_: object) -> None:
+            hook.remove()
+            for conversion in planner.edit_list.of(Conversion):
+                conversion.state.calibrated = False  # the ranges are the checkpoint's now
+                conversion.follow_layers(absent)
+                conversion.expect_ranges()
+
+        hook = tree.register_load_state_dict_post_hook(loaded)
         for key, value in shared_keys(tree, self.source).items():
             state[own + key] = state.get(names.get(id(value), ""), value)
 

@@ -7,12 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from analognn.graph.chip import CLOSED, ChipSite, current_host
 from analognn.graph.model.weight_swap import real_parameter
 
 Reports = list[tuple["Product", Tensor, Tensor | None]]
@@ -57,7 +59,16 @@ class Storage:
 class Product:
     """One layer's multiplication, with its weight seen as a matrix of `outputs` x `rows`.
 
-    A convolution has a row for each input channel of a group and each kernel position, channel by channel.
+    Linear, convolution, attention and recurrent layers all reach a chip as one of these, so a chip is written once for
+    all of them. `product(x, matrix, bias)` is the digital operation. A convolution has a row for each input channel of
+    a group and each kernel position, channel by channel.
+
+    Example:
+        >>> product = ann.hardware.Product("conv", shape=(8, 3, 5, 5))
+        >>> product.outputs, product.rows
+        (8, 75)
+        >>> product(torch.ones(1, 3, 5, 5), torch.ones(8, 75)).shape
+        torch.Size([1, 8, 1, 1])
     """
 
     name: str
@@ -67,22 +78,27 @@ class Product:
     options: dict[str, Any] = field(default_factory=dict)  # stride, padding and the like
     storage: Storage = field(default_factory=Storage, repr=False, compare=False)
 
-    @property
+    @cached_property
     def outputs(self) -> int:
         if self.transposed:
             return self.shape[1] * self.groups
         return self.shape[0]
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return (self.shape[0] // self.groups if self.transposed else self.shape[1]) * self.rows_per_channel
 
-    @property
+    @cached_property
+    def channels(self) -> int:
+        """Of the input, in all groups."""
+        return self.shape[0] if self.transposed else self.shape[1] * self.groups
+
+    @cached_property
     def rows_per_channel(self) -> int:
         """Tiles that start and end at multiples of this waste no arithmetic."""
         return math.prod(self.shape[2:])
 
-    @property
+    @cached_property
     def channel_dim(self) -> int:
         """The negative axis of the input that holds channels, and of the result that holds outputs."""
         return 1 - len(self.shape)
@@ -92,21 +108,31 @@ class Product:
 
         `matrix` may have any number of outputs that is a multiple of `groups`, ordered group by group.
         """
-        width = matrix.shape[1]
-        if width != self.rows:
-            size = self.rows_per_channel
-            first, last = start // size, -(-(start + width) // size)
-            x = self._channels(x, first, last)
-            if width != (last - first) * size:
-                matrix = F.pad(matrix, (start - first * size, last * size - start - width))
+        if matrix.shape[1] != self.rows:
+            x, matrix = self.tile_operands(x, matrix, start)
         if len(self.shape) == 2:
             return F.linear(x, matrix, bias)
         convolve = getattr(F, f"conv{'_transpose' if self.transposed else ''}{len(self.shape) - 2}d")
         return convolve(x, self.to_weight(matrix), bias, groups=self.groups, **self.options)
 
+    def tile_operands(self, x: Tensor, tile: Tensor, start: int) -> tuple[Tensor, Tensor]:
+        """The channels of `x` that the tile from row `start` on reads, and the tile padded to whole channels."""
+        size, dim, stop = self.rows_per_channel, self.channel_dim, start + tile.shape[1]
+        first, count = start // size, -(-stop // size) - start // size
+        if self.groups == 1:
+            x = x.narrow(dim, first, count)
+        else:
+            x = x.unflatten(dim, (self.groups, -1)).narrow(dim, first, count).flatten(dim - 1, dim)
+        return x, tile if tile.shape[1] == count * size else F.pad(tile, (start % size, -stop % size))
+
+    def site(self, point: str, tile: int = 0) -> ChipSite:
+        """The way through one of the layer's `chip_points`, with whatever `on_chip` has put there."""
+        host = current_host.get()
+        return CLOSED if host is None else host.site(point, tile)
+
     def per_output(self, vector: Tensor) -> Tensor:
         """Shape one value for each output so that it broadcasts against the result."""
-        return vector.reshape(-1, *[1] * (len(self.shape) - 2))
+        return vector if len(self.shape) == 2 and vector.ndim == 1 else vector.reshape(-1, *[1] * (len(self.shape) - 2))
 
     @property
     def parameter(self) -> Tensor | None:
@@ -143,20 +169,14 @@ class Product:
         if len(self.shape) == 2:
             return weight.T if self.transposed else weight
         if self.transposed:
-            weight = weight.unflatten(0, (self.groups, -1)).transpose(1, 2)
-        return weight.reshape(self.outputs, self.rows)
+            weight = weight.reshape(self.groups, -1, *weight.shape[1:]).transpose(1, 2)
+        return weight.reshape(self.outputs, -1 if weight.numel() else self.rows)
 
     def to_weight(self, matrix: Tensor) -> Tensor:
         if len(self.shape) == 2:
             return matrix.T if self.transposed else matrix
         weight = matrix.reshape(len(matrix), -1, *self.shape[2:])
         return weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1) if self.transposed else weight
-
-    def _channels(self, x: Tensor, first: int, last: int) -> Tensor:
-        dim = self.channel_dim
-        if self.groups == 1:
-            return x.narrow(dim, first, last - first)
-        return x.unflatten(dim, (self.groups, -1)).narrow(dim, first, last - first).flatten(dim - 1, dim)
 
 
 @contextmanager

@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.kinds import Route, Splice
 from analognn.graph.edit.sites import Edge
 from analognn.graph.engines.planner import Planner
 from analognn.graph.errors import GraphError, Outdated
-from analognn.graph.lower.eager import EagerContext, EagerEditor
+from analognn.graph.lower.context import ProgramContext
+from analognn.graph.lower.eager import EagerEditor
 from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.intercept import intercepted
 from analognn.graph.model.pytree import TENSOR, flatten
-from analognn.graph.model.weight_swap import HeldTensor, substituted
+from analognn.graph.model.weight_swap import HeldTensor
 from analognn.graph.recording.provenance import DATA
 from analognn.graph.recording.trace import Frame, is_sealed
 from analognn.graph.runtime.run_state import RunState, draw_key
@@ -59,9 +59,7 @@ class _Method(EagerEditor):
 
     def __init__(self, planner: Planner, index: ModelIndex, name: str) -> None:
         edit_list = planner.edit_list
-        context = EagerContext(
-            index, edit_list, bool(edit_list.of(Conversion)), {layer.name for layer in edit_list.layers()}
-        )
+        context = ProgramContext(index, edit_list)
         self._noisy = any(draws_noise(added.module) for _, _, added in edit_list.added())
         self._top, self._name, self._planner = Frame("", 0, None), name, planner
         super().__init__(context, RunState(draw_key(self._noisy), TENSOR), self._top, {})
@@ -96,12 +94,10 @@ class _Method(EagerEditor):
             values = [self._parameter(one) for one in held]
         try:
             self._calling, self._applied, self.frame = module, held, None  # type: ignore[assignment]
-            with substituted(held, values):
-                self.note_parameters(held)
+            with self.swapping(held, values):
                 return super().on_call(module, proceed, args, kwargs)
         finally:
             self._calling, self._applied, self.frame = None, [], self._top
-            self.note_parameters(held)
 
     def _parameter(self, held: HeldTensor) -> Tensor:
         use = self.run.uses[held] = self.run.uses.get(held, 0) + 1

@@ -1,8 +1,16 @@
 """Chips that `convert` puts a network on, and the functions that operate them."""
 
 from analognn.graph import Product
-from analognn.hardware.control import calibrate, configure, drift, evaluate_chips, program
-from analognn.hardware.crossbar import Crossbar
+from analognn.hardware.control import calibrate, configure, drift, evaluate_chips, program, step
+from analognn.hardware.crossbar import (
+    Crossbar,
+    CrossbarArray,
+    InputCoding,
+    InputRange,
+    ReadOut,
+    UpdateRule,
+    WeightMapping,
+)
 from analognn.hardware.crossbar.devices import PCM, Device, MeasuredDevice, ReRAM
 from analognn.hardware.crossbar.effects import IRDrop, ReadNoise
 from analognn.hardware.description import Description, setting
@@ -14,18 +22,24 @@ __all__ = [
     "PCM",
     "ChipLayer",
     "Crossbar",
+    "CrossbarArray",
     "Description",
     "DetectorNoise",
     "Device",
     "IRDrop",
+    "InputCoding",
+    "InputRange",
     "MZIMesh",
     "MeasuredDevice",
     "Product",
     "ProgrammedLayer",
     "ReRAM",
     "ReadNoise",
+    "ReadOut",
     "RingBank",
     "SignalChain",
+    "UpdateRule",
+    "WeightMapping",
     "calibrate",
     "configure",
     "drift",
@@ -33,4 +47,5 @@ __all__ = [
     "program",
     "read_phases",
     "setting",
+    "step",
 ]

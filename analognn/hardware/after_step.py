@@ -1,16 +1,16 @@
-"""Work that follows an optimiser's step, with no wrapper round the optimiser.
+"""The step event: work that follows an update of the weights, with no wrapper round the optimiser.
 
-It is asked for during a training forward, so nothing is hooked into torch until a crossbar trains, and training the
-digital source of a converted network is left alone.
+A chip's parts subscribe during a training forward. So nothing is hooked into torch until a chip trains, and training
+the digital source of a converted network is left alone.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
@@ -18,21 +18,42 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-Action = Callable[[Any, Any], None]
+from analognn.graph.introspect import current_host
 
-_waiting: WeakKeyDictionary[nn.Module, tuple[tuple[Tensor, ...], Action, Any]] = WeakKeyDictionary()
+
+class _Subscription(NamedTuple):
+    action: Callable[[Any, Any], None]
+    argument: Any
+    parameters: tuple[Tensor, ...] | Callable[[], Iterable[Tensor]]  # a layer's, or the way to the whole network's
+
+
+_waiting: WeakKeyDictionary[nn.Module, _Subscription] = WeakKeyDictionary()
 _shards: WeakSet[Optimizer] = WeakSet()
 _suspended = ContextVar("suspended", default=False)
 
 
-def after_step(module: nn.Module, parameters: tuple[Tensor, ...], action: Action, argument: Any) -> None:
-    """Call `action(module, argument)` once, after the next step that updates one of `parameters`.
+def subscribe(
+    module: nn.Module, action: Callable[[Any, Any], None], argument: Any, parameters: tuple[Tensor, ...] | None = None
+) -> None:
+    """Call `action(module, argument)` once, at `hardware.step` or after an optimiser's step.
 
-    With no parameters, any step counts. A module has one request at a time, which does not keep it alive.
+    That step must update one of `parameters`. With None, the optimiser need only hold a parameter of the network that
+    is running. A module has one subscription at a time, which does not keep it alive.
     """
-    if not _suspended.get():
+    if not _suspended.get() and (parameters != () or module not in _waiting):
         _install()
-        _waiting[module] = parameters, action, argument
+        if parameters is None and (host := current_host.get()) is not None:
+            _waiting[module] = _Subscription(action, argument, host.parameters)
+        else:
+            _waiting[module] = _Subscription(action, argument, parameters or ())
+
+
+def fire(is_due: Callable[[nn.Module, _Subscription], bool]) -> None:
+    with torch.no_grad():
+        for module, subscription in list(_waiting.items()):
+            # An earlier action may have cancelled it.
+            if is_due(module, subscription) and _waiting.pop(module, None) is not None:
+                subscription.action(module, subscription.argument)
 
 
 @contextmanager
@@ -64,10 +85,14 @@ def _before(optimizer: Optimizer, *_: Any) -> None:
 def _after(optimizer: Optimizer, *_: Any) -> None:
     if not _waiting or optimizer in _shards:
         return
-    stepped = {id(p) for group in optimizer.param_groups for p in group["params"] if p.grad is not None}
-    with torch.no_grad():
-        for module, (parameters, action, argument) in list(_waiting.items()):
-            due = not parameters or not stepped.isdisjoint(map(id, parameters))
-            if due and module in _waiting:  # an earlier action may have cancelled it
-                del _waiting[module]
-                action(module, argument)
+    held = {id(p): p.grad is not None for group in optimizer.param_groups for p in group["params"]}
+    networks: dict[object, bool] = {}
+
+    def is_due(_: nn.Module, subscription: _Subscription) -> bool:
+        if not callable(parameters := subscription.parameters):
+            return any(map(held.get, map(id, parameters)))
+        if parameters not in networks:
+            networks[parameters] = any(id(parameter) in held for parameter in parameters())
+        return networks[parameters]
+
+    fire(is_due)

@@ -15,19 +15,39 @@ from torch import Tensor, nn
 
 from analognn import graph
 from analognn._wording import suggest
+from analognn.graph.introspect import Conversion, chosen_conversions
+from analognn.hardware import after_step
 from analognn.hardware.layer import ChipLayer
 from analognn.kernels import derive, stream_id
 
 
 def calibrate(net: nn.Module, batches: Iterable[Any]) -> None:
-    """Set input ranges from `batches`: each a tensor, a tuple of arguments or a dict of keywords for `net`.
+    """Set each layer's input range from typical inputs.
 
-    The network runs in evaluation mode, without gradients. If a batch fails, no range changes.
+    The network runs in evaluation mode, without gradients. If a batch fails, no range changes. A layer that no batch
+    reaches gets no range, and warns when it runs.
+
+    Args:
+        net: A converted network, or a module that contains one.
+        batches: Each is a tensor, a tuple of arguments or a dict of keywords for `net`. Leave the labels out.
+
+    Raises:
+        TypeError: `batches` is a single batch, or a batch does not fit the model's arguments.
+        ValueError: There are no batches, or no converted layers.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> ann.hardware.calibrate(net, [x])
     """
     if isinstance(batches, Tensor | Mapping):
         raise TypeError(f"calibrate takes a list of batches, not one {type(batches).__name__}. Pass [batch].")
-    with ExitStack() as stack, _evaluating(net):
-        for layer in _hooked(_layers(net, "calibrate")):
+    conversions = _conversions(net, "calibrate")
+    with ExitStack() as stack, evaluating(net):
+        for conversion in conversions:
+            conversion.state.calibration = stack  # for the layers that these batches are the first to reach
+            stack.callback(setattr, conversion.state, "calibration", None)
+        for layer in _hooked(conversions):
             stack.enter_context(layer.module.calibration())
         count = 0
         for count, batch in enumerate(batches, 1):
@@ -41,44 +61,127 @@ def calibrate(net: nn.Module, batches: Iterable[Any]) -> None:
                 raise
         if not count:
             raise ValueError("calibrate got no batches. Pass at least one; an iterator can be used only once.")
+    for conversion in conversions:
+        conversion.state.calibrated = True
+        conversion.expect_ranges()
 
 
 def configure(net: nn.Module, only: Any = None, **fields: Any) -> None:
-    """Change settings on the converted layers that `only` selects. Each goes to the chips that have it.
+    """Change the settings of a converted network's chips, also for layers that have yet to run.
 
-    Ranges, seeds and ages stay. If any value is refused, nothing changes.
+    Ranges, seeds and ages stay, but another kind of device starts new. If any value is refused, nothing changes.
+
+    Args:
+        net: A converted network, or a module that contains one.
+        only: Modules with their descendants, as for `ann.before`, or the name of a layer. None means all layers.
+        **fields: The new settings, named as in the chip's description. Each goes to the chips that have it.
+
+    Raises:
+        ValueError: No chip has such a setting, a value is out of its limits, or `only` selects no converted layer.
+        TypeError: A value is of the wrong type.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> ann.hardware.configure(net, only="2", adc_bits=6, out_noise=0.1)
     """
-    layers = _layers(net, "configure", only)
-    settings = [(layer, _settings(layer.module.hardware)) for layer in _hooked(layers)]
-    known = sorted({name for _, names in settings for name in names})
-    for name in fields:
-        if name not in known:
-            hint = suggest(name, known) if known else "A chip needs a dataclass description and a ChipLayer for that."
-            chips = " or ".join(sorted({type(layer.hardware).__name__ for layer in layers}))
-            raise ValueError(f"configure found no setting {name!r} on {chips}. {hint}")
-    changes = []
-    for layer, names in settings:
-        if own := {name: value for name, value in fields.items() if name in names}:
-            hardware = dataclasses.replace(layer.module.hardware, **own)
+    targets = _targets(net, "configure", only)
+    known = sorted({name for _, conversion, _ in targets for name in _settings(conversion)})
+    if unknown := [name for name in fields if name not in known]:
+        hint = suggest(unknown[0], known) if known else "A chip needs a dataclass description and a ChipLayer for that."
+        raise ValueError(f"configure found no setting {unknown[0]!r} on {_kinds(one[1] for one in targets)}. {hint}")
+    changes, kept = [], []
+    for planner, conversion, chosen in targets:
+        own = {name: value for name, value in fields.items() if name in _settings(conversion)}
+        # The newest come last, so that they win over an earlier call with another selection.
+        older = {key: old for key, old in conversion.state.settings.items() if key[0] != chosen or key[1] not in own}
+        kept.append(older | {(chosen, name): value for name, value in own.items()})
+        for name, path in _waiting(planner, conversion, chosen).items():
+            conversion.hardware_for(name, path, kept[-1])  # refuses now what such a layer could not be built with
+        for layer in _hooked([conversion], chosen) if own else ():
+            changes.append((layer, hardware := dataclasses.replace(layer.module.hardware, **own)))
             layer.module.check_settings(hardware)
-            changes.append((layer, hardware))
     for layer, hardware in changes:
         layer.module.configure(hardware)
         layer.hardware = hardware
+    for (planner, conversion, _), settings in zip(targets, kept, strict=True):
+        conversion.state.settings = settings
+        planner.reconfigured(conversion)
 
 
 def program(net: nn.Module, seed: int = 0) -> None:
-    """Write the weights to the simulated chip that `seed` picks, at its earliest age. The trained weights stay."""
+    """Write the weights to one simulated chip, at its earliest age. The trained weights stay as they are.
+
+    Args:
+        net: A converted network, or a module that contains one.
+        seed: Picks the chip, and so its programming errors and faults. From 0 to 2**63 - 1.
+
+    Raises:
+        TypeError: The seed is no whole number.
+        ValueError: It is out of range, or there are no converted layers.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> ann.hardware.program(net, seed=3)
+    """
     seed = _checked_seed(seed)
-    for layer in _hooked(_layers(net, "program")):
+    conversions = _conversions(net, "program")
+    for layer in _hooked(conversions):
         layer.module.program(seed, layer.product)
+    for conversion in conversions:
+        conversion.state.seed, conversion.state.age, conversion.state.loaded = seed, None, frozenset()
 
 
 def drift(net: nn.Module, seconds: float) -> None:
-    """Set the time since programming. It does not add up, and it applies in evaluation mode."""
+    """Set the age of the chip, which applies in evaluation mode. A layer whose weights change afterwards is new again.
+
+    Args:
+        net: A converted network, or a module that contains one.
+        seconds: The time since programming. It does not add to an earlier age.
+
+    Raises:
+        TypeError: `seconds` is no number.
+        ValueError: It is negative, the device's model does not cover it, or nothing in the network ages.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> ann.hardware.drift(net, 86_400)
+        >>> y = net.eval()(x)
+    """
     seconds = _checked_age(seconds)
     for layer in _ageing(net, [seconds]):
         layer.module.drift(seconds, layer.product)
+    for conversion in _conversions(net, "drift"):
+        conversion.state.age, conversion.state.loaded = seconds, frozenset()
+
+
+def step(net: nn.Module) -> None:
+    """Do what follows an optimiser's step: set input ranges, move gains, and clip weights.
+
+    A `torch.optim` optimiser that holds the network's parameters does this by itself. Call it after a hand-written
+    update, or after copying master weights back. It concerns the layers that have run in training mode since the last
+    step, so a second call does nothing. Frozen weights are not clipped. Under DDP, every rank must call it.
+
+    Args:
+        net: A converted network, or a module that contains one.
+
+    Raises:
+        GraphError: There are no converted layers.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> net(x).square().mean().backward()
+        >>> with torch.no_grad():
+        ...     for parameter in net.parameters():
+        ...         parameter -= 0.1 * parameter.grad
+        >>> ann.hardware.step(net)
+    """
+    _conversions(net, "step")
+    modules = set(net.modules())
+    after_step.fire(lambda module, _: module in modules)
 
 
 def evaluate_chips(
@@ -89,11 +192,31 @@ def evaluate_chips(
     ages: Iterable[float] | None = None,
     progress: bool = True,
 ) -> list[dict[str, Any]]:
-    """Call `metric(net)` on many simulated chips at many ages, and return one row for each pair.
+    """Measure a network on many simulated chips, at many ages.
 
-    `chips` is a count or the seeds. A row holds `seed`, `age` (None without `ages`: a new chip), and the metric's
-    number as `value` or the entries of its dict. The metric runs in evaluation mode, without gradients, and with noise
-    that depends only on the seed. The network and torch's generator are left as they were.
+    The network and torch's generator are left as they were.
+
+    Args:
+        net: A converted network, or a module that contains one.
+        metric: A function of the network that returns a number, or a dict of them. It runs in evaluation mode, without
+            gradients, and with noise that depends only on the chip's seed.
+        chips: The number of chips, or their seeds.
+        ages: Times since programming, in seconds. None measures each chip when it is new.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A row for each chip and age. It holds `seed`, `age`, and the metric's number as `value` or its dict's entries.
+
+    Raises:
+        TypeError: `chips` or `ages` is of the wrong type.
+        ValueError: Either is empty, the device does not cover an age, or the metric returns nothing.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> rows = ann.hardware.evaluate_chips(net, lambda net: net(x).std(), chips=2, ages=[0, 3600], progress=False)
+        >>> [(row["seed"], row["age"]) for row in rows]
+        [(0, 0.0), (0, 3600.0), (1, 0.0), (1, 3600.0)]
     """
     from tqdm.auto import tqdm
 
@@ -110,7 +233,7 @@ def evaluate_chips(
     moments: list[Any] = times or [None]
     rows = []
     bar = tqdm(total=len(seeds) * len(moments), desc="chips", disable=not progress)
-    with bar, _evaluating(net), _restoring(_layers(net, "evaluate_chips")), torch.random.fork_rng(devices=[]):
+    with bar, evaluating(net), _restoring(net), torch.random.fork_rng(devices=[]):
         for seed in seeds:
             program(net, seed)
             for age in moments:
@@ -122,26 +245,37 @@ def evaluate_chips(
     return rows
 
 
-def _layers(net: nn.Module, caller: str, only: Any = None) -> list[Any]:
+def _conversions(net: nn.Module, caller: str) -> list[Conversion]:
+    return [conversion for _, conversion, _ in _targets(net, caller, None)]
+
+
+def _targets(net: nn.Module, caller: str, only: Any) -> list[tuple[Any, Conversion, Any]]:
+    """Each conversion in which `only` selects a layer, built or not, with its planner and the selection."""
     if not isinstance(net, nn.Module):
         raise TypeError(f"{caller} takes a converted network first, not {type(net).__name__}.")
-    layers = graph.converted_layers(net, only)
-    if not layers:
+    found = [one for one in chosen_conversions(net, only) if one[1].chosen(one[2]) or _waiting(*one)]
+    if not found:
         among = "" if only is None else f" among {only!r}"
         raise graph.GraphError(f"{caller} found no converted layer{among}. Pass the network that ann.convert returned.")
-    return layers
+    return found
 
 
-def _hooked(layers: list[Any]) -> list[Any]:
+def _waiting(planner: Any, conversion: Conversion, chosen: Any) -> dict[str, str]:
+    """The names and paths of the chosen layers that may yet be built."""
+    possible = conversion.possible_layers(planner.current_index()).items()
+    return {n: p for n, (p, _) in possible if n not in conversion.added and (chosen is None or chosen.includes(n, p))}
+
+
+def _hooked(conversions: list[Conversion], chosen: Any = None) -> list[Any]:
     """A chip may build plain modules, if it has nothing to calibrate, configure, program or age."""
-    return [layer for layer in layers if isinstance(layer.module, ChipLayer)]
+    return [layer for one in conversions for layer in one.chosen(chosen) if isinstance(layer.module, ChipLayer)]
 
 
 def _ageing(net: nn.Module, ages: list[float]) -> list[Any]:
-    layers = _layers(net, "drift")
-    ageing = [layer for layer in _hooked(layers) if layer.module.ages]
-    if not ageing:
-        chips = " or ".join(sorted({type(layer.hardware).__name__ for layer in layers}))
+    conversions = _conversions(net, "drift")
+    ageing = [layer for layer in _hooked(conversions) if layer.module.ages]
+    if not ageing and any(conversion.layers for conversion in conversions):
+        chips = _kinds(conversions)
         raise ValueError(f"Nothing in this network can age: its {chips} has no device that drifts, such as PCM().")
     for layer in ageing:
         for age in ages:
@@ -149,8 +283,14 @@ def _ageing(net: nn.Module, ages: list[float]) -> list[Any]:
     return ageing
 
 
-def _settings(hardware: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(hardware)] if dataclasses.is_dataclass(hardware) else []
+def _kinds(conversions: Iterable[Conversion]) -> str:
+    return " or ".join(sorted({type(conversion.hardware).__name__ for conversion in conversions}))
+
+
+def _settings(conversion: Conversion) -> list[str]:
+    chip = conversion.hardware
+    configurable = dataclasses.is_dataclass(chip) and (_hooked([conversion]) or not conversion.layers)
+    return [field.name for field in dataclasses.fields(chip)] if configurable else []  # type: ignore[arg-type]
 
 
 def _call(net: nn.Module, batch: Any) -> None:
@@ -188,7 +328,8 @@ def _columns(result: Any) -> dict[str, Any]:
 
 
 @contextmanager
-def _evaluating(net: nn.Module) -> Iterator[None]:
+def evaluating(net: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Afterwards each module has the training flag that it had."""
     flags = [(module, module.training) for module in net.modules()]
     net.eval()
     try:
@@ -201,10 +342,18 @@ def _evaluating(net: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _restoring(layers: list[Any]) -> Iterator[None]:
-    states = [(layer.module, copy.deepcopy(layer.module.state_dict())) for layer in layers]
+def _restoring(net: nn.Module) -> Iterator[None]:
+    """Afterwards each layer is the chip that it was. One that was built meanwhile is the same chip as the others."""
+    saved = []
+    for one in _conversions(net, "evaluate_chips"):
+        layers = {layer.name: copy.deepcopy(layer.module.state_dict()) for layer in one.layers.values()}
+        saved.append((one, copy.copy(one.state), layers))
     try:
         yield
     finally:
-        for module, state in states:
-            module.load_state_dict(state)
+        for conversion, state, layers in saved:
+            vars(conversion.state).update(vars(state))
+            for layer in conversion.layers.values():
+                layer.module.load_state_dict(layers.get(layer.name, conversion.added[layer.name][0].initial))
+                if layer.name not in layers:
+                    layer.take_state(state)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, Literal, Self, cast
 
-from analognn._rules import one_of, within
+from analognn._requirements import one_of, within
 from analognn._wording import quoted, suggest
 
 OFF = "off"  # TOML has no None

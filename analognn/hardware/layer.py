@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from analognn.graph import Product
+from analognn.graph.introspect import ChipPoint, ChipState
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels import derive, stream_id
 
@@ -24,10 +25,25 @@ class ChipLayer(nn.Module, Generic[H]):
 
     | Function | Hook |
     |---|---|
-    | `configure` | `configure(hardware)` |
-    | `calibrate` | `calibration()` |
+    | `configure` | `check_settings(hardware)`, `configure(hardware)` |
+    | `calibrate` | `calibration()`, `has_input_range` |
     | `program` | `program(seed, product)` |
     | `drift` | `ages`, `check_age(seconds)`, `drift(seconds, product)` |
+    | `on_chip` | `chip_points(product)` |
+
+    Args:
+        hardware: The chip's description, kept as `self.hardware`.
+        product: The layer that it computes.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> class Weak(ann.hardware.ChipLayer):
+        ...     def forward(self, x, matrix, bias, product):
+        ...         return product(x, 0.9 * matrix, bias)
+        >>> class Chip:
+        ...     def build(self, product):
+        ...         return Weak(self, product)
+        >>> y = ann.convert(model, Chip(), x)(x)
     """
 
     is_hardware = True
@@ -66,6 +82,26 @@ class ChipLayer(nn.Module, Generic[H]):
     def drift(self, seconds: float, product: Product) -> None:
         """Set the time since programming."""
 
+    def chip_points(self, product: Product) -> dict[str, ChipPoint]:
+        """The points that `on_chip` can name. `forward` must take their tensors through `product.site`."""
+        return {}
+
+    @property
+    def has_input_range(self) -> bool | None:
+        """Whether training or `calibrate` has set its ranges, or None if it needs none."""
+        return None
+
+    def take_chip_state(self, state: ChipState, product: Product) -> None:
+        """Catch up with what was done to the other layers before this one was built."""
+        if self.name not in state.loaded:
+            if state.seed is not None:
+                self.program(state.seed, product)
+            if state.age is not None and self.ages:
+                self.check_age(state.age)
+                self.drift(state.age, product)
+        if state.calibration is not None:
+            state.calibration.enter_context(self.calibration())
+
     def extra_repr(self) -> str:
         return repr(self.hardware)
 
@@ -76,6 +112,22 @@ class ProgrammedLayer(ChipLayer[H]):
     A subclass defines `realise`, takes all fixed randomness from `key`, and calls `programmed` in `forward`. The
     instance is a pure function of the seed, the age, the settings and the weights, so the `state_dict` holds only
     `seed`, `age` and a `fingerprint` of the weights. They are Python numbers here: reading them never waits for a GPU.
+
+    Args:
+        hardware: The chip's description, kept as `self.hardware`.
+        product: The layer that it computes.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> class Mismatched(ann.hardware.ProgrammedLayer):
+        ...     def realise(self, matrix, product):
+        ...         return matrix * (1 + 0.02 * ann.kernels.normal(matrix.shape, self.key("gain")))
+        ...     def forward(self, x, matrix, bias, product):
+        ...         return product(x, ann.nn.straight_through(self.programmed(matrix, product), matrix), bias)
+        >>> class Chip:
+        ...     def build(self, product):
+        ...         return Mismatched(self, product)
+        >>> ann.hardware.program(ann.convert(model, Chip(), x), seed=3)
     """
 
     saved: ClassVar[dict[str, torch.dtype]] = {"seed": torch.int64, "age": torch.float64, "fingerprint": torch.int64}
@@ -91,6 +143,11 @@ class ProgrammedLayer(ChipLayer[H]):
     def earliest_age(self) -> float:
         """The age of a new chip, in seconds."""
         return 0.0
+
+    @property
+    def chip_instance(self) -> tuple[int, float | None]:
+        """The seed, and the age unless the chip is new."""
+        return self.seed, None if self.age == self.earliest_age else self.age
 
     def key(self, stream: str) -> int:
         """A noise key that is fixed for this chip and layer, and the same on every rank and device."""
@@ -178,6 +235,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
     return torch.equal(a.view(bits), b.view(bits))
 
 
+@on_plain_tensors(ONE_CHIP)
 def _fingerprint(matrix: Tensor) -> int:
     values = matrix.detach().to("cpu", torch.float32).contiguous().numpy()
     return int.from_bytes(hashlib.blake2b(values.data, digest_size=7).digest())

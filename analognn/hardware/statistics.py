@@ -1,4 +1,4 @@
-"""The statistics that a crossbar takes at every training step.
+"""The statistics that a chip takes at every training step.
 
 On the CPU each is one fused pass that ends in Python numbers, which spares many tiny tensor operations. Elsewhere the
 results stay tensors, so that nothing waits for the device.
@@ -7,16 +7,16 @@ results stay tensors, so that nothing waits for the device.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed, nn
 
-from analognn.kernels.ir.expr import Expr, where
-from analognn.kernels.reductions import Sums, products_at_outliers, row_peaks
+from analognn.kernels.ir.expr import Expr
+from analognn.kernels.reductions import Sums, row_peaks
 
+M = TypeVar("M", bound=nn.Module)
 TINY = 1e-12  # the least scale: an all-zero signal has one too, and the product of two is still a normal float32
-_SPARSE = 100  # one element of a product, taken alone, costs less than this many in a matrix multiplication
 
 
 def wide(x: Tensor) -> Tensor:
@@ -54,32 +54,14 @@ def _moments(x: Expr, origin: Expr) -> tuple[Expr, Expr]:
 _moment_sums = Sums(_moments)
 
 
-def clipping_pressure(x: Tensor, grad: Tensor, limit: Tensor) -> tuple[float, float] | tuple[Tensor, Tensor]:
-    """The sum of the gradients that ask clipped inputs to grow (at most 0, and 0 if not finite), and how many clip."""
-    x, grad, limit = wide(x), wide(grad), wide(limit)
-    if (sums := _pressure_sums(x, grad, limit)) is not None:
-        return _finite(*sums)
-    clipped = x.abs() >= limit.abs()
-    outward = (grad * x.sign()).clamp_max(0)
-    return torch.where(clipped, outward, 0).sum().nan_to_num(0.0, 0.0, 0.0), clipped.sum()
+def pooled_mean(totals: Tensor, counts: Tensor, ddp: Any) -> tuple[Tensor, Tensor]:
+    """`totals / counts`, and the counts, over all the ranks of a `DistributedDataParallel` module if one is given."""
+    sums = torch.stack([totals, counts])
+    if ddp is not None:
+        distributed.all_reduce(sums, group=ddp.process_group)
+    return sums[0] / sums[1].clamp_min(1), sums[1]
 
 
-def _pressure(x: Expr, grad: Expr, limit: Expr) -> tuple[Expr, Expr]:
-    clipped = x.abs() >= limit.abs()
-    outward = where(x < 0, -grad, grad)
-    return where(clipped & ~(outward > 0), outward, 0), where(clipped, x.const(1), 0)
-
-
-_pressure_sums = Sums(_pressure)
-
-
-def sparse_clipping_pressure(
-    x: Tensor, limit: Tensor, grads: Sequence[Tensor], matrix: Tensor, sizes: tuple[int, ...]
-) -> tuple[float, float] | None:
-    """`clipping_pressure` from the gradients of the tiles' sums, or None if the input's whole gradient is cheaper."""
-    sums = products_at_outliers(x, limit, grads, matrix, sizes, x.numel() // (_SPARSE * len(sizes)))
-    return None if sums is None else _finite(*sums)
-
-
-def _finite(pressure: float, count: float) -> tuple[float, float]:
-    return pressure if math.isfinite(pressure) else 0.0, count
+def in_training(ddp: nn.Module, kind: type[M]) -> list[M]:
+    """The modules whose levels the ranks pool. One exchange covers all, because ranks may have run different ones."""
+    return [module for module in ddp.modules() if isinstance(module, kind) and module.training]

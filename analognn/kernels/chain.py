@@ -19,14 +19,21 @@ from analognn.kernels.runtime.members import Item, Member, Through, names_taken
 class Chain(Planned, nn.Sequential):
     """Like `nn.Sequential`, but neighbouring `Elementwise` effects run as one kernel.
 
-    `chain(x, scale=s)` hands each operand to the formulas that name it.
+    `chain(x, scale=s)` hands each operand to the formulas that name it, and `describe()` says what is fused.
+
+    Args:
+        *args: The modules, in the order in which they run.
+
+    Example:
+        >>> ann.nn.Chain(ann.nn.Clamp(), ann.precision.ReducePrecision(2))(torch.tensor([0.4, 7.0]))
+        tensor([0.5000, 1.0000])
     """
 
     def forward(self, x: Any, **operands: Any) -> Any:  # type: ignore[override]
         return run_effects(x, self, None, operands)
 
-    def run(self, x: Any, keys: Sequence[int] | None, **operands: Any) -> Any:
-        """Run each module within `noise_scope` of its key."""
+    def run(self, x: Any, keys: Sequence[int | None] | None, **operands: Any) -> Any:
+        """Run each module within `noise_scope` of its key. One whose key is None stays in the enclosing scope."""
         if keys is not None and len(keys) != len(self):
             raise ValueError(f"This chain has {len(self)} modules, but was given {len(keys)} keys. Give one for each.")
         return run_effects(x, self, keys, operands)
@@ -41,7 +48,16 @@ class Chain(Planned, nn.Sequential):
 
 
 class StraightThrough(Chain):
-    """Forward through the modules, backward as the identity."""
+    """A chain whose backward pass is the identity.
+
+    Args:
+        *args: The modules of the forward pass, which must keep the shape.
+
+    Example:
+        >>> x = torch.tensor([7.0], requires_grad=True)
+        >>> torch.autograd.grad(ann.nn.StraightThrough(ann.nn.Clamp())(x), x)
+        (tensor([1.]),)
+    """
 
 
 def _is_open(module: nn.Module) -> bool:
@@ -80,14 +96,35 @@ def _contents(chain: Chain, slot: int | None, detached: bool, guards: list[Guard
 
 
 def fusible(module: nn.Module) -> bool:
-    """Whether a `Chain` would run this module by its formulas: an effect, or a chain of them, with no hooks."""
+    """Tell whether a `Chain` would run a module by its formulas.
+
+    Args:
+        module: Any module.
+
+    Returns:
+        True for an effect, or a chain of effects, that has no hooks.
+
+    Example:
+        >>> ann.kernels.fusible(ann.nn.Clamp()), ann.kernels.fusible(nn.ReLU())
+        (True, False)
+    """
     return _is_open(module) and (not isinstance(module, Chain) or all(map(fusible, module)))
 
 
 def draws_noise(module: nn.Module) -> bool:
-    """Whether anything in the module may draw keyed noise, under any settings.
+    """Tell whether anything in a module may draw keyed noise, under any settings.
 
     A module says so with an attribute `draws_noise`. An effect without one does if its formula mentions its `noise`.
+
+    Args:
+        module: Any module. Its descendants count too.
+
+    Returns:
+        True if it may.
+
+    Example:
+        >>> ann.kernels.draws_noise(ann.nn.GaussianNoise(0.1))
+        True
     """
     for part in module.modules():
         declared = getattr(part, "draws_noise", None)

@@ -13,9 +13,6 @@ from torch import Tensor
 
 BACKENDS = ("torch", "numba", "triton")
 _CPU = torch.device("cpu")
-# os.environ takes a microsecond to find that a variable is not set. The dictionary behind it does not.
-_VARIABLE = os.environ.encodekey("ANALOGNN_BACKEND")
-_environment = getattr(os.environ, "_data", {_VARIABLE})
 Observer = Callable[[Any, Tensor, Tensor, dict[str, Any]], object]
 
 
@@ -27,7 +24,7 @@ class _PerThread(threading.local):
 
 local = _PerThread()
 # For the whole process, because autograd recomputes checkpointed CUDA calls on threads of its own.
-_chosen: str | None = None
+chosen: str | None = None
 forked = False  # OpenMP's threads do not survive a fork, and a child that waited for them would hang
 
 
@@ -48,28 +45,47 @@ def _checked(name: str, source: str) -> str:
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run effects on this back end. Tensors that it cannot serve go to the torch back end."""
-    global _chosen
-    previous, _chosen = _chosen, _checked(name, "The argument of use_backend")
+    """Run effects on one back end inside this context. Tensors that it cannot serve go to the torch back end.
+
+    Args:
+        name: "numba" for the CPU, "triton" for CUDA, or "torch" for plain operations anywhere.
+
+    Raises:
+        ValueError: There is no such back end.
+
+    Example:
+        >>> with ann.kernels.use_backend("torch"):
+        ...     ann.nn.Clamp()(torch.tensor([3.0]))
+        tensor([1.])
+    """
+    global chosen
+    previous, chosen = chosen, _checked(name, "The argument of use_backend")
     try:
         yield
     finally:
-        _chosen = previous
+        chosen = previous
 
 
 def backend_for(device: torch.device) -> str:
-    """The back end that serves this device now."""
-    chosen = _chosen
-    if chosen is None and _VARIABLE in _environment and (name := os.environ.get("ANALOGNN_BACKEND")):
-        chosen = _checked(name, "ANALOGNN_BACKEND")
+    """The back end that serves this device now. Reading the environment is slow, so a repeated call checks `chosen`."""
+    name = chosen or os.environ.get("ANALOGNN_BACKEND")
     if device == _CPU:
-        return chosen or "numba"
-    return "triton" if device.type == "cuda" and chosen in (None, "triton") else "torch"
+        return _checked(name or "numba", "ANALOGNN_BACKEND")
+    return "triton" if _checked(name or "triton", "ANALOGNN_BACKEND") == "triton" and device.type == "cuda" else "torch"
 
 
 @contextmanager
 def observe(callback: Observer) -> Iterator[None]:
-    """Call `callback(effect, x, y, operands)` for each effect that this thread runs. Results stay the same."""
+    """Watch each effect that this thread runs inside this context. Results stay the same.
+
+    Args:
+        callback: Is called as `callback(effect, x, y, operands)`, with the effect's input and output.
+
+    Example:
+        >>> with ann.kernels.observe(lambda effect, x, y, operands: print(y)):
+        ...     _ = ann.nn.Clamp()(torch.tensor([3.0]))
+        tensor([1.])
+    """
     previous = local.observers
     local.observers = (*previous, callback)
     try:

@@ -87,9 +87,18 @@ def _assumed(members: Iterable[Member]) -> Signature:
 
 
 def formula_text(effect: nn.Module, operands: dict[str, Any] | None = None) -> tuple[str, str] | None:
-    """The formula of an effect or a chain of effects in `x`, and its derivative; None if it cannot be traced.
+    """Write out the formula of an effect. Numbers appear with their present values, and tensors by name.
 
-    Numbers appear with their present values, and tensors by name. `operands` are a call's, as `observe` gives them.
+    Args:
+        effect: An effect, or a chain of effects.
+        operands: Those of a call, as `observe` gives them.
+
+    Returns:
+        The formula in `x` and its derivative, or None if it cannot be traced.
+
+    Example:
+        >>> ann.kernels.formula_text(ann.nn.GaussianNoise(0.5))
+        ('x + 0.5 * normal', '1')
     """
     if not isinstance(effect, Planned):
         return None

@@ -21,6 +21,13 @@ class Elementwise(Planned):
     Define `formula(self, x, noise)` with ordinary torch operations. `noise.normal()` and `noise.uniform()` each give an
     independent draw for every element. Settings are read from `self` at every call, and may be numbers, tensors that
     broadcast against `x`, or parameters. Further parameters of the formula are operands: `effect(x, scale=s)`.
+
+    Example:
+        >>> class Saturation(ann.nn.Elementwise):
+        ...     def formula(self, x, noise):
+        ...         return x / (1 + x.abs())
+        >>> Saturation()(torch.tensor([1.0]))
+        tensor([0.5000])
     """
 
     if TYPE_CHECKING:  # subclasses choose their own operands

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import keyword
+import linecache
 import operator
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 Source = tuple[Callable[[Any, Any], Any], Any, Any]  # read(owner, key)
 Guard = tuple[Callable[[Any, Any], Any], Any, Any, Any]  # holds while read(owner, key) is the last item
 DELETED = (AttributeError, LookupError, ValueError)  # what a guard raises when the thing that it reads is gone
+_numbers = itertools.count()
 
 
 def has_length(container: Any, length: int) -> bool:
@@ -62,24 +66,27 @@ class Code:
         return " and ".join(dict.fromkeys(tests)) or "True"
 
     def function(self, parameters: str, lines: Iterable[str]) -> Callable[..., Any]:
-        # The objects are globals, since a closure would touch each of them at every call. The code is a copy, since
-        # Python specialises it for the globals and types that it meets.
-        return types.FunctionType(_compiled(parameters, tuple(lines)).replace(), self._objects)
+        # The objects are globals, since a closure would touch each of them at every call.
+        return define(f"def generated({parameters}):\n" + "".join(f"    {line}\n" for line in lines), self._objects)
 
-    def check(self, parameters: str, test: str) -> Callable[..., bool]:
-        """A function that gives the value of `test`, or False if something that it reads is gone."""
-        return self.function(parameters, ["try:", f"    return {test}", "except DELETED:", "    return False"])
+
+def define(source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
+    """The one function in `source`, with `namespace` as its globals. Tracebacks and `inspect` can show its lines."""
+    filename = f"<analognn generated {next(_numbers)}>"
+    # The code is a copy, since Python specialises it for the globals and types that it meets.
+    function = types.FunctionType(_compiled(source).replace(co_filename=filename), namespace)
+    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+    weakref.finalize(function, linecache.cache.pop, filename, None)
+    return function
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(parameters: str, lines: tuple[str, ...]) -> types.CodeType:
-    source = f"def generated({parameters}):\n" + "".join(f"    {line}\n" for line in lines)
-    namespace: dict[str, Any] = {}
-    exec(compile(source, "<analognn.kernels>", "exec"), namespace)
-    return namespace["generated"].__code__
+def _compiled(source: str) -> types.CodeType:
+    module = compile(source, "<analognn generated>", "exec")
+    return next(constant for constant in module.co_consts if isinstance(constant, types.CodeType))
 
 
 def compiled(guards: Iterable[Guard]) -> Callable[[], bool]:
     """`all_hold`, several times as fast."""
     code = Code()
-    return code.check("", code.holds(guards))
+    return code.function("", ["try:", f"    return {code.holds(guards)}", "except DELETED:", "    return False"])

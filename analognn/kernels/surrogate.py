@@ -12,9 +12,21 @@ from analognn._torch_private import is_plain_eager
 
 
 def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
-    """Exactly `value`, with the derivative of `surrogate`.
+    """Give one tensor's value the derivative of another.
 
     The usual `surrogate + (value - surrogate).detach()` rounds, and turns infinity into NaN.
+
+    Args:
+        value: What the forward pass gives.
+        surrogate: What the gradient goes to.
+
+    Returns:
+        Exactly `value`, with the derivative of `surrogate`.
+
+    Example:
+        >>> x = torch.tensor([0.4], requires_grad=True)
+        >>> torch.autograd.grad(ann.nn.straight_through(x.round(), x), x)
+        (tensor([1.]),)
     """
     if has_torch_function_variadic(value, surrogate):
         return handle_torch_function(straight_through, (value, surrogate), value, surrogate)

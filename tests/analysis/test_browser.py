@@ -86,6 +86,9 @@ def test_tensorboard_draws_both_graphs(model, groups, direction, tensorboard, pa
     page.locator(f"g.node[data-name='{groups[-1]}'] > g.nodeshape").dblclick()
     inner = "Linear on SignalChain" if direction == "forward" else "Quantize grad after"
     page.locator(f"g.node[data-name='{groups[-1]}/{inner}']").wait_for()
+    chip = f"{groups[-1]}/inside {groups[-1]}"
+    page.locator(f"g.node[data-name='{chip}'] > g.nodeshape").dispatch_event("dblclick")
+    page.locator(f"g.node[data-name='{chip}/ADC']").wait_for()
 
 
 def test_a_click_in_the_report_opens_a_block_and_then_a_record(page, tmp_path):
@@ -99,6 +102,9 @@ def test_a_click_in_the_report_opens_a_block_and_then_a_record(page, tmp_path):
     record = page.locator(".record:visible")
     expect(record.locator("h3")).to_have_text("layer2.0.conv1")
     expect(record).to_contain_text("To layer2.0.conv1.weight")
+    expect(record).to_contain_text("on_chip(layer2.0.conv1, sums)")
+    page.get_by_role("button", name="Open layer2.0.conv1", exact=True).click()
+    expect(page.locator(".view:visible")).to_contain_text("ADC")
     page.get_by_role("button", name="Backward").click()
     page.locator("g.node:visible", has_text="Quantize").click()
     expect(record).to_contain_text("passed through Quantize")

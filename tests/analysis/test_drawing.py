@@ -54,7 +54,9 @@ def test_tensorboard_gets_both_graphs_with_groups_shapes_and_settings(tmp_path):
     for nodes, graph in (forward, net.forward_graph), (backward, net.backward_graph):
         known_as = {name: node.attr["node"].s.decode() for name, node in nodes.items()}
         edges = [(known_as[given.split(":")[0]], known_as[name]) for name in nodes for given in nodes[name].input]
-        assert sorted(known_as.values()) == sorted(graph) and sorted(edges) == sorted(graph.edges())
+        outer = [name for name in nodes if "/inside " not in name]
+        assert sorted(known_as[name] for name in outer) == sorted(graph)
+        assert sorted(edge for edge in edges if set(edge) <= set(graph)) == sorted(graph.edges())
     noise = forward["fc1/GaussianNoise after"]
     assert b"std=0.25" in noise.attr["settings"].s and noise.input == ["fc1/Linear on SignalChain"]
     assert [dim.size for dim in noise.attr["_output_shapes"].list.shape[0].dim] == [3, 6]
@@ -64,7 +66,35 @@ def test_tensorboard_gets_both_graphs_with_groups_shapes_and_settings(tmp_path):
 def test_odd_names_leave_the_tensorboard_graph_whole(tmp_path):
     ann.write_tensorboard(net := nasty(), tmp_path)
     nodes = graph_def(tmp_path / "forward")
-    assert len(nodes) == len(net.forward_graph) and all(set(node.input) <= set(nodes) for node in nodes.values())
+    assert len([name for name in nodes if "/inside " not in name]) == len(net.forward_graph)
+    assert all(set(node.input) <= set(nodes) for node in nodes.values())
+
+
+def upstream(nodes, name):
+    """The last part of each name, along the first inputs."""
+    return [name.rpartition("/")[2], *(upstream(nodes, nodes[name].input[0]) if nodes[name].input else [])]
+
+
+def test_a_converted_layer_opens_in_tensorboard_and_in_a_picture(tmp_path):
+    net = ann.convert(mlp(), ann.hardware.Crossbar(read_noise=0), X)
+    net.splice(ann.on_chip("fc2", "sums"), nn.Softsign())
+    net.splice(ann.grad(ann.on_chip("fc2", "inputs")), nn.Hardtanh())
+    ann.write_tensorboard(net, tmp_path)
+    forward, backward = graph_def(tmp_path / "forward"), graph_def(tmp_path / "backward")
+    stages = ["ADC", "noise", "IRDrop", "spliced at sums", "array", "DAC", "inputs"]
+    assert upstream(forward, forward["fc2/Linear on Crossbar"].input[-1]) == stages
+    assert upstream(backward, "fc2/inside fc2/inputs")[:4] == ["inputs", "DAC", "spliced at inputs", "array"]
+    assert "fc2" in net.forward_graph and "ADC" not in draw(net).dot
+    for picture in draw(net, block="fc2"), draw(net, fold=False):
+        assert all(word in picture.dot for word in [*stages, "Softsign", "bound=10"]) and "Hardtanh" not in picture.dot
+    assert "Hardtanh" in draw(net, backward=True, block="fc2").dot
+    assert "PCM(" in draw(net.eval(), block="fc2").dot
+
+
+@pytest.mark.parametrize("chip", [ann.hardware.MZIMesh(size=4), ann.hardware.RingBank()], ids=["mesh", "rings"])
+def test_a_photonic_layer_opens_too(chip):
+    dot = draw(ann.convert(mlp(), chip, X), block="fc1").dot
+    assert all(word in dot for word in ("DAC", "array", "DetectorNoise"))
 
 
 @needs_dot

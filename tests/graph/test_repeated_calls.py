@@ -1,4 +1,4 @@
-"""After a few equal calls, a network no longer searches for its plan. Every change must still be noticed."""
+"""A network that has made the same call again and again must still notice every change."""
 
 import contextlib
 import copy
@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import analognn as ann
-from analognn.graph.engines.planner import Planner
 
 
 class Model(nn.Module):
@@ -55,14 +54,11 @@ X = torch.linspace(-1, 1, 12).reshape(3, 4)
 
 
 @pytest.fixture
-def settled(monkeypatch):
+def settled():
     torch.manual_seed(0)
     model = Model()
     twin, net = copy.deepcopy(model), ann.record(model, X)
     before = [net(X) for _ in range(5)][-1]
-    with monkeypatch.context() as patch:
-        patch.setattr(Planner, "_search", None)
-        assert torch.equal(net(X), before)
     return net, twin, before
 
 

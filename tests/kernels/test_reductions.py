@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from analognn.kernels import reductions, use_backend
 from analognn.kernels.backends import kernel
-from analognn.kernels.reductions import ScaledPeaks, Sums, products_at_outliers, row_peaks
+from analognn.kernels.reductions import Sums, row_peaks
 
 dtypes = st.sampled_from([torch.float32, torch.float64])
 ODD = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, -0.0, 1e-40])
@@ -17,44 +17,26 @@ def normal(seed, *shape, dtype=torch.float32):
     return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed))
 
 
-@given(st.integers(1, 300), st.integers(1, 4), st.integers(1, 200), dtypes, st.floats(-3, 3), st.integers(0, 99))
-def test_peaks_are_those_of_torch(rows, parts, length, dtype, factor, seed):
-    x, factor = normal(seed, rows, parts, length, dtype=dtype), torch.tensor(factor, dtype=dtype)
+@given(st.integers(1, 300), st.integers(1, 4), st.integers(1, 200), dtypes, st.integers(0, 99))
+def test_peaks_are_those_of_torch(rows, parts, length, dtype, seed):
+    x = normal(seed, rows, parts, length, dtype=dtype)
     x[0] = 0
     x[-1, -1, seed % length] = ODD[seed % len(ODD)]
-    peaks, size = x.abs().amax(-1, keepdim=True).clamp_min(1e-12), factor.abs().clamp_min(1e-12)
-    found = ScaledPeaks(rows, parts, length, 1e-12, dtype)(x, factor)
-    actual = row_peaks(x, 1e-12), found[0].view_as(peaks), found[1], torch.stack(found[2])
-    torch.testing.assert_close(actual, (peaks, peaks, size, size * peaks[..., 0].T), rtol=0, atol=0, equal_nan=True)
+    peaks = x.abs().amax(-1, keepdim=True).clamp_min(1e-12)
+    torch.testing.assert_close(row_peaks(x, 1e-12), peaks, rtol=0, atol=0, equal_nan=True)
 
 
-@given(st.integers(1, 300), st.lists(st.integers(1, 150), min_size=1, max_size=4), st.integers(1, 30), dtypes)
-def test_products_at_outliers_are_those_of_the_whole_product(rows, sizes, depth, dtype):
-    x, right = normal(0, rows, sum(sizes), dtype=dtype), normal(1, depth, sum(sizes), dtype=dtype)
-    x[0, 0], x[-1, -1] = torch.nan, -2.0  # on the limit
-    lefts = [normal(2 + i, rows, depth, dtype=dtype) for i in range(len(sizes))]
-    whole = torch.cat([left @ part for left, part in zip(lefts, right.split(sizes, 1), strict=True)], 1)
-    outliers, limit = x.abs() >= 2, torch.tensor(-2.0, dtype=dtype)
-    most = max(int(part.sum()) for part in outliers.split(sizes, 1))
-    total, count = products_at_outliers(x, limit, lefts, right, sizes, most)
-    assert count == outliers.sum()
-    assert total == pytest.approx((whole * x.sign())[outliers].clamp_max(0).sum().item(), rel=1e-4, abs=1e-4)
-    assert products_at_outliers(x, limit, lefts, right, sizes, most - 1) is None
-
-
-def test_what_a_scan_cannot_read_is_declined():
-    x, limit = normal(0, 4, 4), torch.tensor(1.0)
+def test_what_a_reduction_cannot_read_is_declined():
+    x = normal(0, 4, 4)
     for other in x.T, x.half(), x[:0], x.to("meta"), x.to_sparse(), torch._neg_view(x):
         assert row_peaks(other, 0.0) is None
-        assert products_at_outliers(other, limit, [x], x, [4], 99) is None
-        assert products_at_outliers(x, limit, [other], x, [4], 99) is None
     with use_backend("torch"):
         assert row_peaks(x, 0.0) is None
 
 
 def test_a_routine_that_fails_to_build_warns_and_declines(monkeypatch):
     monkeypatch.setattr("analognn.kernels.backends.cpu.native.address_of", lambda *_: 1 / 0)
-    monkeypatch.setattr(reductions, "_routine", reductions._routine.__wrapped__)
+    monkeypatch.setattr(reductions, "_peaks_routine", reductions._peaks_routine.__wrapped__)
     monkeypatch.setattr(kernel, "_warned", set())
     with pytest.warns(RuntimeWarning, match="failed to build.*ZeroDivisionError"):
         assert row_peaks(torch.ones(2, 2), 0.0) is None

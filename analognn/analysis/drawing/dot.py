@@ -19,6 +19,7 @@ COLOURS = {
     "derivative": "#e8eef7",
     "operation": "#f4f4f4",
     "chip": "#bfdcff",
+    "part": "#bfdcff",
     "effect": "#ffe2b8",
     "rule": "#e3d0f5",
     "route": "#c9efd2",
@@ -48,6 +49,8 @@ def _lines(node: Node) -> list[str]:
     name, label, kind = node["name"], node["label"], node["kind"]
     if kind in ("parameter", "buffer", "input", "output", "sum", "stop", "tap", "operation", "outside"):
         return [name]
+    if "role" in node:  # inside a chip
+        return [node["role"], label]
     if node.get("site"):
         return [label, name.rpartition(" ")[0]]
     chips = sorted({chip.partition("(")[0] for chip in node.get("hardware", {}).values()})

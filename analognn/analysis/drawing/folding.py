@@ -1,4 +1,4 @@
-"""Cutting a large graph into views, in which each repeated block is one node."""
+"""Cutting a large graph into views, in which each repeated block and each converted layer is one node."""
 
 from __future__ import annotations
 
@@ -33,8 +33,49 @@ class View:
         return self._positions[key]
 
 
-def views(graph: dict[str, Any], fold: bool = True) -> list[View]:
-    """`graph` is as `graph_data` gives it. The whole graph comes first."""
+def chip_graphs(graph: dict[str, Any], backward: bool) -> dict[str, tuple[Node, list[Node], list[dict[str, Any]]]]:
+    """For each converted layer: the first node that has it, and the nodes and edges inside it, with unique names."""
+    found = {}
+    for outer in reversed(graph["nodes"]):
+        for layer, inside in outer.get("inside", {}).items():
+            common = {"path": f"{outer['path']}.inside {layer.rpartition('.')[2]}".lstrip("."), "hardware": {}}
+            nodes = [
+                node
+                | common
+                | {"name": f"{layer}: {position} {node['name']}", "role": node["name"], "record": outer["name"]}
+                for position, node in enumerate(inside["nodes"])
+            ]
+            edges = [_edge(nodes[start], nodes[end], backward) for start, end in inside["edges"]]
+            found[layer] = outer, nodes, edges
+    return dict(reversed(found.items()))
+
+
+def _edge(source: Node, target: Node, backward: bool) -> dict[str, Any]:
+    ends = dict(
+        zip(("target", "source") if backward else ("source", "target"), (source["name"], target["name"]), strict=True)
+    )
+    return ends | {"shape": None, "detached": False, "output": 0, "input": 0}
+
+
+def with_open_chips(graph: dict[str, Any], backward: bool) -> dict[str, Any]:
+    """The graph with the inside of each converted layer beside its node, which gets the last stage's result."""
+    nodes, edges = list(graph["nodes"]), list(graph["edges"])
+    for outer, inner, between in chip_graphs(graph, backward).values():
+        nodes += inner
+        edges += [*between, _edge(inner[-1], outer, backward) | {"input": len(edges)}]
+    return graph | {"nodes": nodes, "edges": edges}
+
+
+def views(graph: dict[str, Any], backward: bool, fold: bool = True) -> list[View]:
+    """`graph` is as `graph_data` gives it. The whole graph comes first, then its blocks, then its converted layers."""
+    found = _block_views(graph if fold else with_open_chips(graph, backward), fold)
+    for layer, (_, nodes, edges) in chip_graphs(graph, backward).items():
+        whole = _block_views({"nodes": nodes, "edges": edges}, False)[""]
+        found.setdefault(layer, View(layer, whole.nodes, whole.edges))
+    return list(found.values())
+
+
+def _block_views(graph: dict[str, Any], fold: bool) -> dict[str, View]:
     blocks = _blocks(graph) if fold and len(graph["nodes"]) > FOLD_ABOVE else {}
     found: dict[str, View] = {}
     shown_as: dict[str, dict[str, Node]] = {}  # for each node, what stands for it in each view that has it
@@ -54,7 +95,7 @@ def views(graph: dict[str, Any], fold: bool = True) -> list[View]:
             if source != target and key not in drawn:
                 drawn.add(key)
                 found[path].edges.append((source, target, edge))
-    return list(found.values())
+    return found
 
 
 def _lineage(path: str) -> list[str]:

@@ -52,19 +52,22 @@ def _records(step: Data) -> dict[str, Data]:
             for name in (entry["node"], *([entry["operand"]] if part == "sums" else [])):
                 if name in records:
                     records[name][part].append(entry)
+    for record in records.values():
+        record["on_chip"] = [entry for entry in step.get("on_chip", ()) if entry["layer"] in record["node"]["hardware"]]
     return records
 
 
 def _drawings(graphs: dict[str, Data], names: list[str]) -> Data:
     """A node's id in the SVG says what a click on it opens: a record, or another view."""
     numbers = {name: number for number, name in enumerate(names)}
-    found = [(direction, view) for direction, graph in graphs.items() for view in views(graph)]
+    found = [(direction, view) for direction, graph in graphs.items() for view in views(graph, direction == "backward")]
     positions = {(direction, view.path): position for position, (direction, view) in enumerate(found)}
 
     def source(direction: str, view: View) -> str:
         def identify(node: Data) -> str:
             is_block = node["kind"] == "block"
-            target = f"view-{positions[direction, node['name']]}" if is_block else f"record-{numbers[node['name']]}"
+            name: Any = node.get("record", node["name"])
+            target = f"view-{positions[direction, name]}" if is_block else f"record-{numbers[name]}"
             return f"{target}_in-{positions[direction, view.path]}"
 
         dot.check_size(view)
@@ -75,10 +78,11 @@ def _drawings(graphs: dict[str, Data], names: list[str]) -> Data:
     except dot.LayoutError as error:
         return {"views": [], "no_drawing": str(error)}
     return {
+        "positions": positions,
         "views": [
             {"direction": direction, "path": view.path, "top": positions[direction, ""], "svg": Markup(svg)}
             for (direction, view), svg in zip(found, svgs, strict=True)
-        ]
+        ],
     }
 
 

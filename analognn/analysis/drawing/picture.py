@@ -14,7 +14,15 @@ from analognn.graph.introspect import planner_of
 
 
 class Picture:
-    """Shows itself in a notebook. `dot` is its source, which needs no Graphviz."""
+    """A graph from `draw`. It shows itself in a notebook, and `save` writes it to a file.
+
+    `dot` is its source, which needs no Graphviz.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.record(model, x)
+        >>> ann.analysis.draw(net).save("graph.dot")
+    """
 
     def __init__(self, view: View) -> None:
         self._view = view
@@ -41,9 +49,30 @@ class Picture:
 
 
 def draw(net: Network, *, backward: bool = False, fold: bool = True, block: str = "") -> Picture:
-    """The forward or the backward graph. A large one has its repeated blocks folded; `block` opens one."""
+    """Draw the forward or the backward graph.
+
+    Args:
+        net: A network from `record`, `convert` or `from_graph`.
+        backward: Whether to draw the backward graph.
+        fold: Whether converted layers, and a large graph's repeated blocks, are one node each.
+        block: The path of a folded block, or the name of a converted layer, to draw the inside of.
+
+    Returns:
+        A `Picture`.
+
+    Raises:
+        GraphError: `block` is neither. The message lists those that there are.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> "ADC" in ann.analysis.draw(net, block="0").dot
+        True
+    """
     planner_of(net)  # refuses a plain model
-    found = {view.path: view for view in views(graph_data(net.backward_graph if backward else net.forward_graph), fold)}
+    graph = graph_data(net.backward_graph if backward else net.forward_graph)
+    found = {view.path: view for view in views(graph, backward, fold)}
     if block not in found:
-        raise GraphError(f'"{block}" is no folded block. There are: {quoted(filter(None, found)) or "none"}.')
+        known = quoted(filter(None, found), limit=20) or "none"
+        raise GraphError(f'"{block}" is no folded block and no converted layer. There are: {known}.')
     return Picture(found[block])

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from analognn.analysis.drawing.dot import printable
+from analognn.analysis.drawing.folding import with_open_chips
 from analognn.analysis.to_json import graph_data
 from analognn.graph import Network
 from analognn.graph.introspect import planner_of
@@ -19,13 +20,27 @@ if TYPE_CHECKING:
 
 
 def write_tensorboard(net: Network, log_dir: str | os.PathLike[str]) -> None:
-    """Write the runs `forward` and `backward` under `log_dir`, each with one graph."""
+    """Write both graphs for TensorBoard's Graphs tab, where each converted layer opens to show its inside.
+
+    Args:
+        net: A network from `record`, `convert` or `from_graph`.
+        log_dir: The folder under which the runs "forward" and "backward" are written.
+
+    Raises:
+        TypeError: `net` is a plain model.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> ann.write_tensorboard(net, "runs/graphs")
+    """
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
     planner_of(net)  # refuses a plain model
     for run, graph in ("forward", net.forward_graph), ("backward", net.backward_graph):
-        event = Event(wall_time=time.time(), graph_def=_graph_def(graph_data(graph)).SerializeToString())
+        opened = with_open_chips(graph_data(graph), run == "backward")
+        event = Event(wall_time=time.time(), graph_def=_graph_def(opened).SerializeToString())
         writer = EventFileWriter(str(Path(log_dir, run)))
         try:
             writer.add_event(event)
@@ -45,7 +60,7 @@ def _graph_def(graph: dict[str, Any]) -> GraphDef:
     for node in graph["nodes"]:
         name = node["name"]
         made = result.node.add(name=names[name], op=_operation(node), input=inputs[name])
-        settings = {"node": name, "kind": node["kind"], "settings": node["label"], "opaque": node["opaque"]}
+        settings = {"node": name, "kind": node["kind"], "settings": node["label"], "opaque": node.get("opaque")}
         settings |= {"detached input": name in detached and "yes"}
         settings |= {f"hardware of {layer}": chip for layer, chip in node["hardware"].items()}
         for key, text in settings.items():
@@ -62,6 +77,8 @@ def _graph_def(graph: dict[str, Any]) -> GraphDef:
 def _operation(node: dict[str, Any]) -> str:
     """What a node is, in a word or two."""
     kind, what = node["kind"], printable(node["label"].partition("(")[0])
+    if "role" in node:  # inside a chip
+        return what or node["role"]
     if kind in ("rule", "route"):
         return kind if what == kind else f"{kind} {what}"
     if kind not in ("module", "operation", "derivative", "effect"):
@@ -90,8 +107,8 @@ def _names(graph: dict[str, Any]) -> dict[str, str]:
 
 def _leaf(node: dict[str, Any]) -> str:
     name, kind = node["name"], node["kind"]
-    if kind in ("input", "output"):
-        return kind
+    if kind in ("input", "output") or "role" in node:
+        return node.get("role", kind)
     if node["site"]:
         where = ("grad " if name.startswith("grad(") else "") + node["site"].partition("(")[0]
         return f"{_operation(node)} {where}"

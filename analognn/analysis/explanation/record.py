@@ -85,7 +85,19 @@ class Effect:
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """One step. `loss` is None, and there is no backward record, if it was forward only."""
+    """The record of one step, from `explain`.
+
+    `value(site)` and `grad(site)` give the tensors at any of its `sites`. `backward` lists each backward step with its
+    formula, `stops` where gradients end, and `effects` what each effect did. `loss` is None, and there is no backward
+    record, if it was forward only.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> step = ann.explain(net, torch.sum, x)
+        >>> "after(0)" in step.sites
+        True
+    """
 
     loss: float | None
     values: dict[str, Value]
@@ -122,7 +134,12 @@ class Explanation:
         if self.loss is not None:
             graphs["backward"] = graph_data(self.backward_graph)
         parts = {name: getattr(self, name) for name in ("loss", "backward", "sums", "stops", "effects")}
-        return {"format": FORMAT, "graphs": graphs} | to_plain(parts | {"values": list(self.values.values())})
+        inside = (reading for reading in self._readings.values() if reading.edge.point)
+        parts["values"] = list(self.values.values())
+        parts["on_chip"] = [
+            {"layer": r.edge.frame.path, "name": r.edge.name, "value": r.value, "grad": r.grad} for r in inside
+        ]
+        return {"format": FORMAT, "graphs": graphs} | to_plain(parts)
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), allow_nan=False)

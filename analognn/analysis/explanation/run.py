@@ -30,9 +30,29 @@ from analognn.kernels import formula_text, observe
 
 
 def explain(net: Network, loss_fn: LossFunction | None, args: Any, kwargs: dict[str, Any] | None = None) -> Explanation:
-    """Run one step with the loss `loss_fn(output)`, change nothing, and return its record.
+    """Run one step, and keep every value, gradient and formula of it. The network is left as it was.
 
-    The noise is what the next call would draw. With `loss_fn=None`, only the forward pass runs.
+    The noise is what the next call would draw.
+
+    Args:
+        net: A network from `record`, `convert` or `from_graph`.
+        loss_fn: A function from the network's output to one number. With None, only the forward pass runs.
+        args: The input: one tensor, or a tuple of positional arguments.
+        kwargs: The keyword arguments of the call.
+
+    Returns:
+        An `Explanation`.
+
+    Raises:
+        TypeError: `net` is a plain model, or `loss_fn` cannot be called.
+        ValueError: `loss_fn` does not return one number.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> step = ann.explain(net, torch.sum, x)
+        >>> step.grad(ann.after("0")).shape
+        torch.Size([16, 8])
     """
     loss_fn = checked_loss(loss_fn)
     with untouched(net), torch.enable_grad():

@@ -20,14 +20,42 @@ Listener = Callable[[int, dict[str, Tensor]], object]
 
 
 class StepNotKept(LookupError):
-    """The message lists the steps that are."""
+    """A `History` was asked about a step that it does not have. The message lists those that it has.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.record(model, x)
+        >>> try:
+        ...     ann.analysis.History(net).value("output")
+        ... except ann.analysis.StepNotKept as error:
+        ...     print(error)
+        No step has been kept yet. Call the network first.
+    """
 
 
 class History:
-    """Keeps the last `steps` calls of `net` from now on, in at most `max_bytes` of tensors, until it is closed.
+    """Keeps the last calls of a network from now on, so that any of their values and gradients can be asked for.
 
-    Calls are numbered from 0. With `training_only`, those in evaluation mode are neither kept nor counted. A question
-    is answered by replaying the step on a copy, so it changes nothing and may come from any thread.
+    Calls are numbered from 0. A question is answered by replaying the step on a copy, so it changes nothing and may
+    come from any thread. `close()`, or the end of a `with` block, stops the keeping.
+
+    Args:
+        net: A network from `record`, `convert` or `from_graph`.
+        steps: How many calls are kept.
+        max_bytes: The most that their tensors may take. Older calls make room.
+        training_only: Whether calls in evaluation mode are left out, and not counted.
+
+    Raises:
+        ValueError: A limit is below 1, or too small for one step.
+        GraphError: The network has a history already, or holds TorchScript.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> with ann.analysis.History(net) as history:
+        ...     net(x).sum().backward()
+        >>> history.grad("loss", ann.on_chip("0", "sums")).shape
+        torch.Size([16, 8])
     """
 
     def __init__(self, net: Network, steps: int = 10, max_bytes: int = 2**30, *, training_only: bool = False) -> None:

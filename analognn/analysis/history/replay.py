@@ -142,7 +142,7 @@ class KeptStep:
 
     @staticmethod
     def _watching(net: Network, site: Site | str) -> ProbedPass:
-        return ProbedPass(net, matcher(site, planner_of(net).index))
+        return ProbedPass(net, matcher(site, planner_of(net).index, planner_of(net).edit_list))
 
     @staticmethod
     def _thaw(net: Network, step: ProbedPass) -> bool:

@@ -35,6 +35,18 @@ class LayerQuality:
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
+    """How far each layer is from the digital one, from `diagnose`.
+
+    Each row of `layers` has a layer's signal-to-noise ratios in dB, its effective bits, the share of its values that
+    clip, and the cosine between its gradient and the digital one. `weakest` and `verdict` name the worst layer.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> print(ann.analysis.diagnose(net, None, x).verdict)
+        "..." adds most error: ...
+    """
+
     layers: tuple[LayerQuality, ...]
     snr_db: dict[str, float]  # by site: before and after each layer, and its parameters
     clipped: dict[str, float]  # by effect
@@ -68,9 +80,28 @@ class Diagnosis:
 
 
 def diagnose(net: Network, loss_fn: LossFunction | None, args: Any, kwargs: dict[str, Any] | None = None) -> Diagnosis:
-    """Compare one step of `net` with the same step of `net.source`, and change nothing.
+    """Compare one step of a network, layer by layer, with the same step of its digital model. Nothing is changed.
 
-    Both get the same dropout. With `loss_fn=None` there are no gradient cosines.
+    Both get the same dropout.
+
+    Args:
+        net: A network from `record`, `convert` or `from_graph`.
+        loss_fn: A function from the network's output to one number. With None, only the forward pass runs.
+        args: The input: one tensor, or a tuple of positional arguments.
+        kwargs: The keyword arguments of the call.
+
+    Returns:
+        A `Diagnosis`, which prints as a table. Without a loss it has no gradient cosines.
+
+    Raises:
+        TypeError: `net` is a plain model, or `loss_fn` cannot be called.
+        ValueError: `loss_fn` does not return one number.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> [row.layer for row in ann.analysis.diagnose(net, torch.sum, x).layers]
+        ['0', '2']
     """
     loss_fn, tallies = checked_loss(loss_fn), EffectTallies()
     with untouched(net), torch.set_grad_enabled(loss_fn is not None):
@@ -110,7 +141,7 @@ class _Aligned(ProbedPass):
     """Reseeds torch round every module, so that dropout is the same whatever else has drawn numbers."""
 
     def __init__(self, net: Network, seed: int, given: dict[str, Tensor] | None = None) -> None:
-        super().__init__(net)
+        super().__init__(net, lambda edge: not edge.point)
         self._seed, self._given = seed, given or {}
 
     def run(self, loss_fn: LossFunction | None, args: Any, kwargs: dict[str, Any] | None) -> _Aligned:

@@ -40,6 +40,18 @@ class LayerCost:
 
 @dataclass(frozen=True)
 class Ranking:
+    """What each layer's hardware costs, from `sensitivity`, in the units of its metric.
+
+    `digital` and `analog` are the metric with every layer so. `layers` has a row for each, the costliest first.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> ranking = ann.analysis.sensitivity(net, lambda net: -(net(x) - model(x)).norm(), progress=False)
+        >>> ranking.analog < ranking.digital
+        True
+    """
+
     digital: float
     analog: float
     layers: tuple[LayerCost, ...]  # the costliest first
@@ -64,10 +76,27 @@ class Ranking:
 
 
 def sensitivity(net: Network, metric: Callable[[Network], Any], *, progress: bool = True) -> Ranking:
-    """Rank layers by how much of `metric(net)` their chip, splices or replacement costs. Higher must be better.
+    """Rank layers by how much of a metric their chip, splices or replacement costs. `net` is left as it was.
 
-    The metric runs twice for each layer and twice more, in evaluation mode, without gradients, and each time with the
-    same noise. It must call the network that it is given, which is a copy. `net` is left as it was.
+    Args:
+        net: A converted or edited network.
+        metric: A function from a network to one number, where higher is better. It must call the network that it is
+            given, which is a copy. It runs twice for each layer and twice more, in evaluation mode, without gradients,
+            and each time with the same noise.
+        progress: Whether to show a progress bar.
+
+    Returns:
+        A `Ranking`, which prints as a table.
+
+    Raises:
+        GraphError: The network has no chip and no forward splice.
+        TypeError: The metric does not return one number.
+        ValueError: The metric calls the original network.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> ranking = ann.analysis.sensitivity(net, lambda net: -(net(x) - model(x)).norm(), progress=False)
     """
     with untouched(net):
         switches = _Switches(net)

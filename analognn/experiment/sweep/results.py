@@ -14,7 +14,7 @@ from typing import Any
 from tabulate import tabulate
 
 from analognn.experiment import storage
-from analognn.experiment.logs import open_writer
+from analognn.experiment.outputs.logs import open_writer
 from analognn.experiment.sweep import heatmap
 from analognn.experiment.sweep.grid import Grid, Trial, show
 from analognn.experiment.sweep.heatmap import Cell

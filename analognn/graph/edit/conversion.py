@@ -2,47 +2,35 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from analognn.graph.chip import ChipState
 from analognn.graph.edit.kinds import Added, Edit
-from analognn.graph.edit.sites import Selection
+from analognn.graph.edit.mapped_layer import MappedLayer
+from analognn.graph.edit.sites import LayerSelection, Selection
 from analognn.graph.errors import GraphError
+from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.torch_modes import outside_inference_mode
-from analognn.graph.product import Hardware, Product
+from analognn.graph.model.weight_swap import HeldTensor
+from analognn.graph.product import Hardware, Product, Storage
+from analognn.graph.recording.op_mode import layer_name
 from analognn.graph.recording.trace import Frame, ProductUse
-from analognn.graph.runtime.run_state import RunState
-from analognn.kernels import derive, stream_id
 
-
-@dataclass(eq=False)
-class MappedLayer:
-    """One weight matrix on a chip."""
-
-    name: str
-    path: str
-    hardware: Hardware
-    module: nn.Module
-    product: Product
-    enabled: bool = True  # False runs it digitally, to measure what the chip costs
-
-    def __post_init__(self) -> None:
-        self._stream = stream_id(f"hardware:{self.name}")
-
-    def run(self, run: RunState, x: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> Tensor:
-        matrix = product.to_matrix(weight)
-        if product.storage.owner is None:
-            product.storage.computed = weight.detach()
-        if not self.enabled:
-            return product(x, matrix, bias)
-        use = run.uses[self] = run.uses.get(self, 0) + 1
-        with run.noise_scope(self._stream if use == 1 else derive(self._stream, use)):
-            return self.module(x, matrix, bias, product)
+_NO_PRODUCTS = nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RMSNorm
 
 
 class Conversion(Edit):
+    """A chip, the modules that go on it, and what has been done to it since.
+
+    A layer is built when its product is first met, which for an expert or a rare branch may be long after `convert`.
+    So the settings, the seed and the age are kept here, in `state`, and every layer is given them.
+    """
+
     group = "hardware"
 
     def __init__(self, hardware: Hardware, only: Selection | None, skip: Selection) -> None:
@@ -50,35 +38,105 @@ class Conversion(Edit):
         self.hardware, self.only, self.skip = hardware, only, skip
         self.warned: set[str] = set()
         self.layers: dict[tuple[object, ...], MappedLayer] = {}
+        self.state = ChipState()
+        self.is_made = False  # whether `convert` has returned
 
-    def covers(self, path: str, frame: Frame) -> bool:
-        """Whether a product of the module at `path`, met during the call `place`, is this conversion's."""
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        if "state" not in attributes:  # in format 1, only the layers knew what had been done to them
+            self.state, self.is_made, chips = ChipState(), True, [layer.hardware for layer in self.layers.values()]
+            if chips and chips.count(chips[0]) == len(chips):
+                self.hardware = chips[0]
+            self.follow_layers()
+
+    def covers(self, path: str, frame: Frame | None = None) -> bool:
+        """Whether a product of the module at `path`, met during the call `frame`, is this conversion's."""
         return (self.only is None or _selected(self.only, path, frame)) and not self.skips(path, frame)
 
-    def skips(self, path: str, frame: Frame) -> bool:
+    def skips(self, path: str, frame: Frame | None = None) -> bool:
         return _selected(self.skip, path, frame)
 
-    def layer(self, found: ProductUse, weight: Tensor, taken: set[str]) -> MappedLayer:
+    def chosen(self, only: LayerSelection | None, stand_ins: bool = True) -> list[MappedLayer]:
+        layers = (layer for key, layer in self.layers.items() if stand_ins or key != (layer.name,))
+        return [layer for layer in layers if only is None or only.includes(layer.name, layer.path)]
+
+    def hardware_for(self, name: str, path: str, settings: Mapping[tuple[Any, str], Any]) -> Any:
+        """The chip as those of `settings` have changed it that select this layer."""
+        own = {key: value for (only, key), value in settings.items() if only is None or only.includes(name, path)}
+        return dataclasses.replace(self.hardware, **own) if own else self.hardware  # type: ignore[type-var]
+
+    def layer(self, found: ProductUse, taken: set[str]) -> MappedLayer:
         """Build the layer for a product that is new. Its name will differ from those `taken`."""
-        product, base = found.product, found.product.name
-        count = 1
-        while product.name in taken:
+        product, base, count = found.product, found.product.name, 1
+        while product.name in taken and (product.name,) not in self.layers:
             count += 1
             product.name = f"{base}:{count}"
+        return self._build(found.key, found.path, product)
+
+    def _build(self, key: tuple[object, ...], path: str, product: Product) -> MappedLayer:
+        name, weight = product.name, product.sources[0]
+        hardware = self.hardware_for(name, path, self.state.settings)
         with outside_inference_mode():
-            module = self.hardware.build(product)
+            module = hardware.build(product)
             if not isinstance(module, nn.Module):
-                raise GraphError(f"{type(self.hardware).__name__}.build returned {module!r}. It must return a module.")
+                raise GraphError(f"{type(hardware).__name__}.build returned {module!r}. It must return a module.")
             # Half precision is too coarse for a chip's state, so only float64 is followed.
             module.to(weight.device, torch.float64 if weight.dtype == torch.float64 else None)
-            self.added[product.name] = [Added(module, found.path)]
-        self.layers[found.key] = MappedLayer(product.name, found.path, self.hardware, module, product)
-        return self.layers[found.key]
+            layer, added = MappedLayer(name, path, hardware, module, product, late=self.is_made), Added(module, path)
+            if (stand_in := self.layers.pop((name,), None)) is not None:  # an optimiser may hold its parameters
+                module.load_state_dict(stand_in.module.state_dict(keep_vars=True), assign=True)
+                self.rebuilt += 1
+            layer.take_state(self.state)
+        self.layers[key], self.added[name] = layer, [added]
+        if self.is_made:
+            self.expect_ranges(layer)
+        return layer
+
+    def possible_layers(self, index: ModelIndex) -> dict[str, tuple[str, HeldTensor]]:
+        """By name, the module's path and the parameter of each layer that the model's matrices could make."""
+        possible = {}
+        for held in index.held:
+            if held.kind == "parameter" and held.get().ndim > 1 and held.name not in self.warned:
+                for parameter in held.names:
+                    for third in range(3) if parameter.endswith("in_proj_weight") else [None]:
+                        name, path = layer_name(parameter, third)
+                        if self.covers(path) and not isinstance(index.modules.get(path), _NO_PRODUCTS):
+                            possible[name] = path, held
+        return possible
+
+    def stand_in(self, name: str, path: str, held: HeldTensor) -> MappedLayer:
+        """A layer that holds a checkpoint's state until its product is met, and is then built again."""
+        owner, shape = held.owners[0][0], tuple(held.get().shape)
+        storage = Storage(*held.owners[0], sources=(held.owners[0],))
+        product = Product(name, shape, getattr(owner, "groups", 1), getattr(owner, "transposed", False), {}, storage)
+        return self._build((name,), path, product)
+
+    def follow_layers(self, absent: Collection[str] = ()) -> None:
+        """Take the seed and the age from the layers, as after loading them, and give those to the `absent` ones."""
+        layers = list(self.layers.values())
+        instances = [one for layer in layers if layer.name not in absent if (one := _instance(layer))]
+        if instances:  # an age only ever starts again, so the chip's is the greatest
+            self.state.seed = instances[0][0]
+            self.state.age = max((age for _, age in instances if age is not None), default=None)
+        for layer in layers:
+            if layer.name in absent:
+                layer.take_state(self.state)
+
+    def expect_ranges(self, *only: MappedLayer) -> None:
+        """From now on, a layer that lacks the range which others have says so when it runs."""
+        if any(layer.has_range for layer in self.layers.values()):
+            for layer in only or self.layers.values():
+                layer.ranged_with = self.state
 
 
-def _selected(selection: Selection, path: str, frame: Frame) -> bool:
-    """Whether `selection` names the module at `path`, an ancestor of it, or a call round `place`."""
+def _instance(layer: MappedLayer) -> tuple[int, float | None] | None:
+    return getattr(layer.module, "chip_instance", None)
+
+
+def _selected(selection: Selection, path: str, frame: Frame | None) -> bool:
+    """Whether `selection` names the module at `path`, an ancestor of it, or a call round `frame`."""
     parts = path.split(".")
     if any(".".join(parts[:count]) in selection.paths for count in range(len(parts) + 1)):
         return True
-    return bool(selection.calls) and any(map(Selection(calls=selection.calls).includes, (frame, *frame.ancestors())))
+    frames = (frame, *frame.ancestors()) if frame is not None and selection.calls else ()
+    return any(map(Selection(calls=selection.calls).includes, frames))

@@ -15,6 +15,8 @@ def signals(values: list[TracedValue]) -> list[TracedValue]:
 
 
 class EdgeTable:
+    """For each call of a trace, the tensors that enter and leave it; and the parameters."""
+
     def __init__(self, trace: Trace) -> None:
         self.entering: dict[Event, list[tuple[TracedValue, Edge]]] = {}
         self.leaving: dict[Event, list[tuple[TracedValue, Edge]]] = {}

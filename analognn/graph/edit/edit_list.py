@@ -9,15 +9,21 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from analognn.graph.edit.conversion import Conversion, MappedLayer
+from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.kinds import Added, Detach, Edit, Replace, Route, Rule, Splice
-from analognn.graph.edit.sites import Edge, ResolvedSite
+from analognn.graph.edit.mapped_layer import MappedLayer
+from analognn.graph.edit.sites import ON_CHIP, Edge, ResolvedSite, module_path
 from analognn.graph.errors import GraphError
 from analognn.graph.recording.trace import Frame, ProductUse
 from analognn.graph.runtime.backward_rule import RuleRunner
+from analognn.graph.runtime.splices import Named
 
 E = TypeVar("E", bound=Edit)
-Named = list[tuple[str, nn.Module]]
+
+
+class Action(NamedTuple):
+    kind: str  # "effect", "probe", "grad" or "stop"
+    modules: Named
 
 
 class Attached(NamedTuple):
@@ -29,9 +35,10 @@ class Attached(NamedTuple):
     reading: list[Route]
     adding: list[Route]
 
-
-def module_path(frame: Frame) -> str:
-    return frame.parent.path if frame.is_operation and frame.parent else frame.path
+    def actions(self, probed: bool) -> list[Action]:
+        """What happens to the tensor, in the order of the forward pass. The gradient meets these in reverse."""
+        present = {"effect": self.forward, "probe": probed, "grad": self.backward, "stop": self.detached}
+        return [Action(kind, what if isinstance(what, list) else []) for kind, what in present.items() if what]
 
 
 def named(label: str, modules: list[nn.Module], start: int = 0) -> Named:
@@ -40,6 +47,12 @@ def named(label: str, modules: list[nn.Module], start: int = 0) -> Named:
 
 
 class EditList:
+    """All the edits of a network, in the order in which they were made.
+
+    An edit is data: a site that has been resolved to paths, and the modules that it added. So it outlives recordings,
+    and is pickled with the network. The list answers what is attached to a given edge, call or product.
+    """
+
     def __init__(self) -> None:
         self.edits: list[Edit] = []
         self._by_path: dict[str | None, list[Edit]] | None = None
@@ -63,7 +76,7 @@ class EditList:
 
     def size(self) -> int:
         """Grows when an edit meets a new match."""
-        return sum(len(edit.added) for edit in self.edits)
+        return sum(len(edit.added) + edit.rebuilt for edit in self.edits)
 
     def replacements(self) -> dict[str, nn.Module]:
         return {key: group[0].module for edit in self.of(Replace) for key, group in edit.added.items()}
@@ -86,24 +99,27 @@ class EditList:
         forward: Named = []
         backward: Named = []
         detached, reading, adding = False, [], []
-        for edit in self.near(edge.frame.path):
+        for edit in self.near(edge.lookup):
             if isinstance(edit, Route) and edit.source.covers(edge):
                 reading.append(edit)
             if isinstance(edit, Rule) or not edit.edges.covers(edge):  # type: ignore[attr-defined]
                 continue
             if isinstance(edit, Splice):
                 label, target = (f"grad({edge.name})", backward) if edit.edges.backward else (edge.name, forward)
-                target += named(label, self.copies(edit, edge, device), len(target))
+                target += named(label, edit.copies(edge.key, edge.path, device), len(target))
             elif isinstance(edit, Route):
                 adding.append(edit)
             else:
                 detached = True
         return Attached(forward, backward, detached, reading, adding)
 
-    @staticmethod
-    def copies(edit: Edit, edge: Edge, device: torch.device | None) -> list[nn.Module]:
-        path = edge.frame.path.rpartition(".")[0] if edge.kind == "param" else module_path(edge.frame)
-        return edit.copies(edge.key, path, device)
+    def spliced_into(self, layer: MappedLayer) -> list[nn.Module]:
+        """The modules at the `on_chip` sites of a layer's forward pass. Refuses an edit at a point that it lacks."""
+        if not (sites := [edit.edges for edit in self.near(ON_CHIP) if isinstance(edit, Splice | Detach)]):
+            return []
+        for site in sites:
+            layer.check_point(site)
+        return [module for edge in layer.edges() for _, module in self.at(edge, layer.device).forward]
 
     def rule_for(self, frame: Frame, module: nn.Module | None, device: torch.device | None) -> RuleRunner | None:
         rules = [edit for edit in self.near(frame.path) if isinstance(edit, Rule) and edit.selection.matches(frame)]
@@ -124,10 +140,11 @@ class EditList:
         if not covering:
             return None
         if (layer := covering[0].layers.get(found.key)) is None:
-            layer = covering[0].layer(found, found.origin.parameters[0].get(), taken)
+            layer = covering[0].layer(found, taken)
             taken.add(layer.name)
         kept, met = layer.product.storage, found.product.storage
         kept.owner, kept.sources = met.owner, met.sources  # the user may have swapped the module
+        self.spliced_into(layer)  # a new layer, or a new tile, gets its copies
         return layer
 
 
@@ -140,6 +157,7 @@ def _keys(edit: Edit) -> set[str | None]:
     else:
         return set()
     keys: set[str | None] = {path for edges in sites for path in (*edges.selection.paths, *edges.parameters)}
+    keys |= {ON_CHIP for edges in sites if edges.point}
     for glob in (glob for edges in sites for glob in edges.selection.calls):
         path = glob.rpartition("#")[0]
         keys.add(None if set(path) & set("*?[") else path)

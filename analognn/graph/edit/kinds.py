@@ -36,6 +36,7 @@ class Edit:
     """`group` and the keys of `added` make up the names of its state under `analog.`."""
 
     group = ""
+    rebuilt = 0  # how often a module in `added` gave way to another
 
     def __init__(self, text: str, templates: Sequence[nn.Module] = ()) -> None:
         self.text = text
@@ -77,7 +78,7 @@ class Splice(Edit):
     def __init__(self, edges: ResolvedSite, templates: Sequence[nn.Module]) -> None:
         super().__init__(f"splice({edges.text})", templates)
         self.edges = edges
-        self.group = "grad_" * edges.backward + edges.kind
+        self.group = "_".join(filter(None, ("grad" if edges.backward else "", edges.kind, edges.point)))
 
 
 class Detach(Edit):

@@ -16,15 +16,19 @@ from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Added
 from analognn.graph.errors import display
+from analognn.graph.model.index import ModelIndex
 
 PREFIX = "analog"
+
+
+def _node(key: str) -> str:
+    return display(key).replace(".", "/")  # a dot would read as another level, to `get_submodule` for one
 
 
 def placed(edit_list: EditList) -> Iterator[tuple[tuple[str, ...], Added]]:
     counts: dict[tuple[str, str], int] = {}
     for edit, key, added in edit_list.added():
-        # A dot would read as another level, to `get_submodule` for one.
-        node = edit.group, display(key).replace(".", "/")
+        node = edit.group, _node(key)
         counts[node] = position = counts.get(node, -1) + 1
         yield (node if isinstance(edit, Conversion) else (*node, str(position))), added
 
@@ -45,10 +49,29 @@ def shared_keys(tree: nn.Module, source: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in tree.state_dict(keep_vars=True).items() if id(value) in own}
 
 
-def initial_state(edit_list: EditList) -> dict[str, Any]:
-    return {
-        ".".join((*names, key)): value for names, added in placed(edit_list) for key, value in added.initial.items()
+def fit_checkpoint(edit_list: EditList, index: ModelIndex, given: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """Make ready to load `given`, a checkpoint's entries under `analog.`, which may have met other branches.
+
+    A layer that only the checkpoint has met gets a stand-in. For one that only this network has met, and for
+    everything if the checkpoint is a digital model's, the result has the initial state. It also names those layers.
+    """
+    nodes = dict.fromkeys(key.split(".")[1] for key in given if key.startswith(f"{Conversion.group}."))
+    for conversion in edit_list.of(Conversion):
+        built = {_node(layer.name) for layer in edit_list.layers()}
+        possible = {_node(name): (name, *rest) for name, rest in conversion.possible_layers(index).items()}
+        for node in nodes:  # in the checkpoint's order, which is that of its optimiser's parameters
+            if node not in built and (known := possible.get(base := node.partition(":")[0])) is not None:
+                edit_list.spliced_into(conversion.stand_in(known[0] + node[len(base) :], *known[1:]))
+        conversion.state.loaded = frozenset(name for name in conversion.added if _node(name) in nodes)
+    absent = {layer.name for layer in edit_list.layers() if layer.late and _node(layer.name) not in nodes}
+    skipped = set(map(_node, absent))
+    initial = {
+        ".".join((*names, key)): value
+        for names, added in placed(edit_list)
+        if not given or (("on_chip" in names[0] or len(names) == 2) and names[1].partition("[")[0] in skipped)
+        for key, value in added.initial.items()
     }
+    return initial, absent
 
 
 class Children(Mapping[str, Any]):
@@ -69,7 +92,7 @@ class Children(Mapping[str, Any]):
         return self.tree if name == PREFIX and self._edits.size() else self._source[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._source, *[PREFIX] * bool(self._edits.size())])
+        return iter([*self._source, PREFIX] if self._edits.size() else self._source)
 
     def __len__(self) -> int:
         return len(self._source) + bool(self._edits.size())

@@ -24,6 +24,12 @@ Engine = Callable[[RunState, Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Plan:
+    """A program, with whatever is derived from it: its backward graph, its two engines and its pictures.
+
+    Each is made when it is first asked for, so a network that trains on the static engine never builds a backward
+    graph. A plan is dropped when an edit is made or removed.
+    """
+
     def __init__(self, program: Program) -> None:
         self.program = program
         self.size = program.edit_list.size()

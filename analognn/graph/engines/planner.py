@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from analognn._wording import quoted
+from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edge_table import EdgeTable
 from analognn.graph.edit.edit_list import EditList
+from analognn.graph.edit.sites import ResolvedSite, Site, checked_site, resolve
 from analognn.graph.engines.plan import Plan
-from analognn.graph.engines.repeats import Hit, Repeats
 from analognn.graph.engines.stepwise import Observer
 from analognn.graph.errors import GraphError, Outdated, warn
 from analognn.graph.lower.program import Program
@@ -43,12 +43,22 @@ _locks: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 @dataclass(eq=False, repr=False)
 class Recording:
+    """One trace of the model, with its edges and the plans that were made from it."""
+
     trace: Trace
     edge_table: EdgeTable
     plans: dict[bool, Plan] = field(default_factory=dict)  # with and without probes
 
 
 class Planner:
+    """Finds the plan for each call of a network, and runs it.
+
+    What a model does can depend on the shapes of its input, on its training flags and on much else. Those facts are a
+    call's *signature*. The planner keeps the recordings made under each signature, records anew when it meets another,
+    and applies the edits to a recording to get a `Plan`. All of that is a cache: only the source model, the edit list
+    and the example call are saved.
+    """
+
     def __init__(self, source: nn.Module, edit_list: EditList, example: ExampleCall | None) -> None:
         self.source, self.edit_list, self.example = source, edit_list, example
         self.learned: dict[str, str] = {}  # modules that runs have shown to be opaque, and why
@@ -62,17 +72,19 @@ class Planner:
         self.index = ModelIndex(self.source, self.edit_list.replacements())
         self.recordings: OrderedDict[Any, list[Recording]] = OrderedDict()
         self._example_entry: tuple[Any, Recording] | None = None
-        self._unsync()
-
-    def _unsync(self) -> None:
-        self._synced: Any = None
-        self._repeats = Repeats()
+        self._synced: Any = None  # the edits and training flags at which added modules last got their flags
 
     def replan(self) -> None:
         """Keep the recordings, and apply the edits to them afresh."""
         for recording in self.all_recordings():
             recording.plans.clear()
-        self._unsync()
+        self._synced = None
+
+    def reconfigured(self, conversion: Conversion) -> None:
+        """After new settings, a chip may be new again, and a layer may have other tiles to splice into."""
+        conversion.follow_layers()
+        for layer in conversion.layers.values():
+            self.edit_list.spliced_into(layer)
 
     def all_recordings(self) -> list[Recording]:
         example = [self._example_entry[1]] if self._example_entry else []
@@ -83,17 +95,19 @@ class Planner:
             self.reset()
         return self.index
 
+    def known_layers(self) -> dict[str, str]:
+        """The module's path of each converted layer by its name, also of those that may first run later."""
+        index, conversions = self.current_index(), self.edit_list.of(Conversion)
+        possible = {name: path for one in conversions for name, (path, _) in one.possible_layers(index).items()}
+        return possible | {layer.name: layer.path for layer in self.edit_list.layers()}
+
+    def resolve(self, site: Site) -> ResolvedSite:
+        return resolve(site, self.current_index(), self.known_layers() if checked_site(site).point else ())
+
     def _signature(self, tensors: Sequence[Tensor], spec: Spec) -> tuple[Any, ...]:
         first: dict[int, int] = {}
         described = [
-            (
-                first.setdefault(id(x), i),
-                x.shape,
-                x.dtype,
-                x.device,
-                x.requires_grad,
-                x.layout is _STRIDED and x.stride(),
-            )
+            (first.setdefault(id(x), i), x.shape, x.dtype, x.device, x.requires_grad, _strides(x))
             for i, x in enumerate(tensors)
         ]
         return self.current_index().state(), spec, TorchModes.now(), *described
@@ -151,7 +165,7 @@ class Planner:
 
     def doubt_training_flags(self) -> None:
         """Someone may have set the flags of all modules by hand, as Lightning does after validation."""
-        self._unsync()
+        self._synced = None
         for _, _, added in self.edit_list.added():
             added.following = None
 
@@ -161,8 +175,10 @@ class Planner:
                 self.recordings.move_to_end(signature)
                 return plan
         recording = self._record(signature, args, kwargs)
-        with self._warning_of_late_parameters():
-            return self.plan(recording, probed)
+        known = [added.module for _, _, added in self.edit_list.added()]
+        plan = self.plan(recording, probed)
+        self._warn_of_late_parameters(known)
+        return plan
 
     def run(
         self,
@@ -187,15 +203,13 @@ class Planner:
     def _run(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], engine: str, probe: Probe | None, observer: Observer | None
     ) -> Any:
-        usual = not kwargs and probe is None
+        tensors, spec = flatten((args, kwargs))
         with self.lock:
+            if self.example is None:
+                self.example = ExampleCall(self.source, args, kwargs)
             for _ in range(_ATTEMPTS):
-                tensors: Sequence[Tensor] = args
-                if not usual or (found := self._repeats.recall(args)) is None:
-                    tensors, found = self._search(args, kwargs, probe is not None)
-                    if usual:
-                        self._repeats.note(args, found, self.index)
-                plan, signature, spec = found
+                signature = self._signature(tensors, spec)
+                plan = self._find(signature, tensors, args, kwargs, probe is not None)
                 self._prepare(plan, signature)
                 undo = _undoing(self.source) if plan.may_be_outdated else None
                 run = RunState(draw_key(plan.is_noisy()), spec, probe, observer)
@@ -212,13 +226,6 @@ class Planner:
             "Make it return the same number of tensors each time."
         )
 
-    def _search(self, args: tuple[Any, ...], kwargs: dict[str, Any], probed: bool) -> tuple[list[Tensor], Hit]:
-        tensors, spec = flatten((args, kwargs))
-        if self.example is None:
-            self.example = ExampleCall(self.source, args, kwargs)
-        signature = self._signature(tensors, spec)
-        return tensors, Hit(self._find(signature, tensors, args, kwargs, probed), signature, spec)
-
     def _prepare(self, plan: Plan, signature: Any) -> None:
         if self._synced != (state := (plan.size, signature[0][0])):
             self.follow_training_flags()
@@ -232,32 +239,24 @@ class Planner:
 
     def _learn(self, signature: Any, event: Event | None, plan: Plan) -> None:
         if event is None:  # new modules were made for a branch that had never run
-            self._warn_of_parameters([added.module for _, _, added in self.edit_list.added()], plan.added)
+            self._warn_of_late_parameters(plan.added)
         elif event.parent is None:
             self.recordings.pop(signature, None)
         else:
             self.learned[event.parent.path] = f'gets results from "{event.name}" whose form depends on the data'
         self.replan()
 
-    @contextmanager
-    def _warning_of_late_parameters(self) -> Iterator[None]:
-        known = [added.module for _, _, added in self.edit_list.added()]
-        yield
-        self._warn_of_parameters([added.module for _, _, added in self.edit_list.added()], known)
-
-    def _warn_of_parameters(self, modules: list[nn.Module], known: list[nn.Module]) -> None:
-        late = set(modules).difference(known)
-        keys = [
-            key for _, key, a in self.edit_list.added() if a.module in late and any(True for _ in a.module.parameters())
-        ]
-        if keys:
+    def _warn_of_late_parameters(self, known: list[nn.Module]) -> None:
+        old = {parameter for module in known for parameter in module.parameters()}
+        if keys := [key for _, key, added in self.edit_list.added() if not old.issuperset(added.module.parameters())]:
             warn(
                 f"{quoted(keys)} ran for the first time, and the edits there added trainable parameters. An optimiser "
                 "made before now does not have them: make it after a call that takes this path."
             )
 
 
-_STRIDED = torch.strided
+def _strides(x: Tensor) -> tuple[int, ...] | None:
+    return x.stride() if x.layout is torch.strided else None
 
 
 def _undoing(model: nn.Module) -> Callable[[], None]:

@@ -15,7 +15,7 @@ from analognn.graph.errors import name_node
 from analognn.graph.lower.nodes import CallNode
 from analognn.graph.lower.program import Program, RouteEdge, Step
 from analognn.graph.runtime.run_state import RunState
-from analognn.graph.runtime.splices import SplicedChain, Tap, with_gradient_effects
+from analognn.graph.runtime.splices import SplicedChain, Tap, at_edge
 from analognn.kernels.guards import Code
 
 # How an instruction's function is called.
@@ -24,6 +24,8 @@ BARE, WITH_RUN, GENERAL = range(3)
 
 @dataclass(eq=False, repr=False)
 class Instruction:
+    """One line of the static schedule: one step, or several effects that were fused."""
+
     steps: list[Step]
     function: Callable[..., Any]
     style: int
@@ -43,6 +45,12 @@ def why_not_static(program: Program) -> str | None:
 
 
 class StaticEngine:
+    """Runs a program as one generated Python function, and leaves the backward pass to torch's autograd.
+
+    It first turns steps into instructions: neighbouring effects become one kernel, and a plain layer becomes a direct
+    call. Each slot is a local variable, which is deleted after its last use.
+    """
+
     def __init__(self, program: Program) -> None:
         self._program = program
         self._links: dict[Step, list[RouteEdge]] = defaultdict(list)
@@ -68,7 +76,7 @@ class StaticEngine:
             return False
         # The backward pass meets gradient effects in the opposite order.
         previous.effects = first + second if step.kind == "effect" else second + first
-        previous.function = _effects_function(step.kind, previous.effects)
+        previous.function = at_edge(step.kind, step.edge, previous.effects)
         previous.steps.append(step)
         previous.outputs = step.outputs
         return True
@@ -76,7 +84,7 @@ class StaticEngine:
     def _lower(self, step: Step) -> Instruction:
         make = partial(Instruction, [step], inputs=step.arguments, outputs=step.outputs)
         if step.effects is not None:
-            return make(_effects_function(step.kind, step.effects), WITH_RUN, effects=step.effects)
+            return make(at_edge(step.kind, step.edge, step.effects), WITH_RUN, effects=step.effects)
         if step.held is not None:
             return make(step.held.get, BARE)
         if step.kind == "tap":
@@ -120,8 +128,9 @@ class StaticEngine:
                 call = f"{function}(run, [{reads}])"
                 call = f"[{_variables(writes)}] = {call}" if writes else call
             else:
-                call = f"v{writes[0]} = {function}({'run, ' * (instruction.style == WITH_RUN)}{reads})"
-            lines.append(f"    at = {at}; {call}" + "".join(f"; del v{slot}" for slot in instruction.frees))
+                call = f"v{writes[0]} = {function}({'run, ' if instruction.style == WITH_RUN else ''}{reads})"
+            frees = "".join(f"; del v{slot}" for slot in instruction.frees)
+            lines.append(f"    at = {at}; {call}{frees}  # {instruction.steps[0].name!r}")
         names = [instruction.steps[0].name for instruction in self.instructions]
         lines += [
             "except Exception as error:",
@@ -133,10 +142,6 @@ class StaticEngine:
 
 def _variables(slots: Sequence[int]) -> str:
     return ", ".join(f"v{slot}" for slot in slots)
-
-
-def _effects_function(kind: str, effects: SplicedChain) -> Callable[[RunState, Tensor], Tensor]:
-    return effects if kind == "effect" else partial(with_gradient_effects, effects)
 
 
 def _tap(links: list[RouteEdge], run: RunState, source: Tensor, *targets: Tensor) -> Tensor:

@@ -33,6 +33,12 @@ class Observer(Protocol):
 
 
 class StepwiseEngine:
+    """Runs a program step by step on detached tensors, and walks the backward graph itself.
+
+    Every edge is then a tensor of its own that an observer can see, which is what `explain` needs. To autograd, the
+    whole call is one node.
+    """
+
     def __init__(self, program: Program, backward: list[BackwardNode]) -> None:
         self.program, self.backward = program, backward
         self.parameters = [step for step in program.steps if step.kind == "parameter"]

@@ -2,44 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from operator import is_not
 from typing import Any
 
 from torch import Tensor, nn
 
 from analognn._torch_private import attribute_stores, version
-from analognn.graph.edit.edit_list import EditList, Named
 from analognn.graph.edit.sites import Edge
-from analognn.graph.errors import GraphError, Outdated, name_node
-from analognn.graph.model.index import ModelIndex
+from analognn.graph.errors import GraphError, Outdated
+from analognn.graph.lower.context import ProgramContext
+from analognn.graph.lower.invoke import invoke
+from analognn.graph.lower.on_chip import run_on_chip
 from analognn.graph.model.intercept import intercepted
-from analognn.graph.model.pytree import Spec, flatten, is_signal, unflatten
+from analognn.graph.model.pytree import flatten, is_signal, unflatten
 from analognn.graph.model.weight_swap import HeldTensor, real_parameter, substituted
 from analognn.graph.recording.find_products import Operands
 from analognn.graph.recording.op_mode import ProductFinder
-from analognn.graph.recording.provenance import BUFFER, DATA, computed, origin_of
-from analognn.graph.recording.trace import Frame, ProductUse, is_sealed
+from analognn.graph.recording.provenance import BUFFER, origin_of
+from analognn.graph.recording.trace import Frame, ProductUse
 from analognn.graph.runtime.run_state import RunState
-from analognn.graph.runtime.splices import SplicedChain, with_gradient_effects
-
-
-@dataclass
-class EagerContext:
-    """What all eager runs of one program share."""
-
-    index: ModelIndex
-    edit_list: EditList
-    converts: bool
-    layer_names: set[str]
-    calls: Mapping[str, int] = field(default_factory=dict)  # how often each module ran in the recording
-    writers: frozenset[str] = frozenset()  # the modules that wrote to their input
-    effects: dict[tuple[Any, ...], SplicedChain] = field(default_factory=dict)
-
-    def chain(self, modules: Named, keeps_shape: bool) -> SplicedChain:
-        if (key := tuple(modules)) not in self.effects:
-            self.effects[key] = SplicedChain.of(modules, keeps_shape)
-        return self.effects[key]
 
 
 def relative_parameters(module: nn.Module, held: Iterable[HeldTensor]) -> dict[str, HeldTensor]:
@@ -53,14 +37,19 @@ def relative_parameters(module: nn.Module, held: Iterable[HeldTensor]) -> dict[s
 
 
 class EagerEditor(ProductFinder):
+    """Applies the edits inside a node while the module's own code runs.
+
+    An opaque node has no steps for what is inside it. So this intercepts each call of a child, to pass its tensors
+    through their sites, and watches each torch operation, to send products with a weight to their chips.
+    """
+
     def __init__(
-        self, context: EagerContext, run: RunState, frame: Frame, numbers: Mapping[str, Sequence[int]]
+        self, context: ProgramContext, run: RunState, frame: Frame, numbers: Mapping[str, Sequence[int]]
     ) -> None:
         super().__init__(context.index, frame)
         self.context, self.run = context, run
         self._numbers = {path: iter(recorded) for path, recorded in numbers.items()}
         self._stand_ins: dict[int, Tensor] = {}
-        self._replacing: set[str] = set()
         self._entered: nn.Module | None = None
         self._size = context.edit_list.size()
 
@@ -70,7 +59,7 @@ class EagerEditor(ProductFinder):
         if module is self.index.modules[self.frame.path]:
             self._entered = module
         else:
-            self._replacing.add(self.frame.path)
+            self.replacing.add(self.frame.path)
         with intercepted(watched, self.on_call), self:
             return (module if hooked else module.forward)(*args, **kwargs)
 
@@ -90,6 +79,16 @@ class EagerEditor(ProductFinder):
                 self._stand_ins[id(real)] = value  # for a parameter that a closure or a list holds
             else:
                 self._stand_ins.pop(id(real), None)
+
+    @contextmanager
+    def swapping(self, held: Sequence[HeldTensor], values: Iterable[Tensor]) -> Iterator[None]:
+        """Within it, `values` stand in for those parameters, and are known as them."""
+        try:
+            with substituted(held, values):
+                self.note_parameters(held)
+                yield
+        finally:
+            self.note_parameters(held)
 
     def unrolls(self) -> bool:
         return self.context.converts
@@ -115,7 +114,7 @@ class EagerEditor(ProductFinder):
             product = layer.product
             if product.options != operands.options:
                 product = replace(product, options=operands.options)
-            result = layer.run(self.run, operands.x, operands.weight, operands.bias, product)
+            result = run_on_chip(self.context, layer, product, self.run, operands.x, operands.weight, operands.bias)
             return result if operands.finish is None else operands.finish(result)
 
     def check_growth(self) -> None:
@@ -131,82 +130,51 @@ class EagerEditor(ProductFinder):
 
     def on_call(self, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         path = self.index.paths.get(id(module))
-        if self.paused or path in self._replacing:
+        if self.paused or path in self.replacing:
             return proceed(*args, **kwargs)
         if path is None or module is self._entered:
             self._entered = None
-            return self._proceed(module, proceed, args, kwargs)
-        outer, frame = self.frame, self._next_frame(path)
+            return self.proceed(module, proceed, args, kwargs)
+        frame = self._next_frame(path)
         running = self.index.running(path, frame.number)
-        try:
-            self.frame = frame
-            if running is not module:
-                self._replacing.add(path)
+        with self.inside(frame, running is not module):
             return self._edited_call(frame, running, proceed if running is module else running, args, kwargs)
-        except Exception as error:
-            name_node(error, frame.name)
-            raise
-        finally:
-            self._replacing.discard(path)
-            self.frame = outer
-
-    def _proceed(self, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if not is_sealed(module):
-            return proceed(*args, **kwargs)
-        with self.pause():
-            result = proceed(*args, **kwargs)
-        if isinstance(result, Tensor) and len(args) == 1 and not getattr(module, "is_hardware", False):
-            self.origins[result] = computed(self.origin(args[0])) if isinstance(args[0], Tensor) else DATA
-        return result
 
     def _edited_call(self, frame: Frame, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.run.probe is None and not self.context.edit_list.near(frame.path):
-            return self._proceed(module, proceed, args, kwargs)
+            return self.proceed(module, proceed, args, kwargs)
         given, spec = flatten((args, kwargs))
-        copies: dict[int, Tensor] = {}
         result: Any = None
         used: list[Tensor] = []
-        held: dict[str, HeldTensor] = {}
 
-        def forward(inputs: Sequence[Tensor], params: Mapping[str, Tensor]) -> tuple[list[Tensor], Spec]:
-            nonlocal result
-            if frame.path in self.context.writers:
-                copies.update({id(x): x.clone() for x in inputs})
-                inputs = [copies[id(x)] for x in inputs]
+        def body(run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
+            nonlocal result, used
+            swapped = [held[name] for name in params]
+            if run is None:
+                with substituted(swapped, params.values()):
+                    call_args, call_kwargs = unflatten(spec, [x.clone() for x in inputs])
+                    return module(*call_args, **call_kwargs)
             for x, original in zip(inputs, given, strict=True):
                 self.origins[x] = self.origin(original)
-            swapped = [held[name] for name in params]
-            try:
-                with substituted(swapped, params.values()):
-                    self.note_parameters(swapped)
-                    arguments = unflatten(spec, inputs) if any(map(_differ, inputs, given)) else (args, kwargs)
-                    result = self._proceed(module, proceed, *arguments)
-            finally:
-                self.note_parameters(swapped)
-            used[:] = inputs
-            return flatten(result)
-
-        def digital(inputs: Sequence[Tensor], params: Mapping[str, Tensor]) -> tuple[list[Tensor], Spec]:
-            with substituted([held[name] for name in params], params.values()):
-                call_args, call_kwargs = unflatten(spec, [x.clone() for x in inputs])
-                return flatten(module(*call_args, **call_kwargs))
+            with self.swapping(swapped, params.values()):
+                arguments = unflatten(spec, inputs) if any(map(is_not, inputs, given)) else (args, kwargs)
+                result, used = self.proceed(module, proceed, *arguments), inputs
+            return result
 
         inputs = self.through("before", frame, given)
         with self.pause():
             runner = self.context.edit_list.rule_for(frame, module, given[0].device if given else None)
             self.check_growth()
-        if runner is None:
-            outputs, result_spec = forward(inputs, {})
-        else:
-            held = relative_parameters(module, self.index.held_under(module, "parameter"))
-            outputs, result_spec = runner(self.run, forward, digital, inputs, {n: one.get() for n, one in held.items()})
+        held = {} if runner is None else relative_parameters(module, self.index.held_under(module, "parameter"))
+        writes = range(len(given) if frame.path in self.context.writers else 0)
+        outputs, result_spec = invoke(body, runner, self.run, inputs, {n: one.get() for n, one in held.items()}, writes)
         final = self.through("after", frame, outputs)
         plain = flatten(result)[0]
         # The model may go on with the tensor that it passed in, and must find the write there.
-        for x, original in zip(used, given, strict=True) if copies else ():
+        for x, original in zip(used, given, strict=True) if writes else ():
             if version(x) > 0:
                 original.copy_(next((new for new, y in zip(final, plain, strict=True) if y is x), x))
-        return unflatten(result_spec, final) if any(map(_differ, final, plain)) else result
+        return unflatten(result_spec, final) if any(map(is_not, final, plain)) else result
 
     def through(self, kind: str, frame: Frame, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Pass each distinct floating-point tensor through its site."""
@@ -223,17 +191,7 @@ class EagerEditor(ProductFinder):
         self.check_growth()
         if attached.reading or attached.adding:
             raise inside_opaque((attached.reading + attached.adding)[0].text, edge.name, "a node that runs whole")
-        if attached.forward:
-            x = self.context.chain(attached.forward, False)(self.run, x)
-        if self.run.probe is not None:
-            x = self.run.probe(edge, x)
-        if attached.backward:
-            x = with_gradient_effects(self.context.chain(attached.backward, True), self.run, x)
-        return x.detach() if attached.detached else x
-
-
-def _differ(first: Tensor, second: Tensor) -> bool:
-    return first is not second
+        return self.context.apply(attached.actions(self.run.probe is not None), edge, self.run, x)
 
 
 def inside_opaque(edit: str, what: str, node: str) -> GraphError:

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from analognn._torch_private import has_global_hooks, has_hooks
-from analognn.graph.edit.conversion import MappedLayer
+from analognn.graph.edit.mapped_layer import MappedLayer
 from analognn.graph.errors import GraphError, Outdated
-from analognn.graph.lower.eager import EagerContext, EagerEditor, relative_parameters
-from analognn.graph.lower.opacity import Opacity, written_on_copies
+from analognn.graph.lower.context import ProgramContext
+from analognn.graph.lower.eager import EagerEditor, relative_parameters
+from analognn.graph.lower.invoke import invoke
+from analognn.graph.lower.on_chip import run_on_chip
+from analognn.graph.lower.opacity import Opacity
 from analognn.graph.model.index import within
-from analognn.graph.model.pytree import TENSOR, Spec, flatten, unflatten
+from analognn.graph.model.pytree import TENSOR, Spec, unflatten
 from analognn.graph.model.weight_swap import HeldTensor, substituted
 from analognn.graph.recording.op_tables import FRESH
 from analognn.graph.recording.trace import Event, ModuleCall, Operation, is_builtin, is_sealed
@@ -30,7 +33,7 @@ _FRESH = (*_ONE_PRODUCT, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.Grou
 class Node:
     """Takes the event's input tensors followed by its parameters, and gives its outputs."""
 
-    def __init__(self, event: Event, context: EagerContext, opacity: Opacity) -> None:
+    def __init__(self, event: Event, context: ProgramContext, opacity: Opacity) -> None:
         self.event, self.context = event, context
         self.module: nn.Module | None = event.module if isinstance(event, ModuleCall) else None
         self.reason = opacity.reasons.get(event)
@@ -61,22 +64,11 @@ class Node:
     def _run(self, run: RunState, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         count = len(self.event.inputs)
         inputs, params = tensors[:count], dict(zip(self.parameters, tensors[count:], strict=True))
-        if self.runner is None:
-            outputs, spec = self.forward(run, inputs, params)
-        else:
-            outputs, spec = self.runner(run, partial(self.forward, run), partial(self.forward, None), inputs, params)
+        outputs, spec = invoke(self.body, self.runner, run, inputs, params, self.event.writes, self.event.written)
         self._check(run, outputs, spec)
         return outputs
 
-    def forward(
-        self, run: RunState | None, inputs: Sequence[Tensor], params: Mapping[str, Tensor]
-    ) -> tuple[list[Tensor], Spec]:
-        """Without a `run`, the plain digital function."""
-        inputs = written_on_copies(inputs, self.event)
-        outputs, spec = flatten(self.invoke(run, inputs, params))
-        return outputs + [inputs[i] for i in self.event.written], spec
-
-    def invoke(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
+    def body(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
         raise NotImplementedError
 
     def shortcut(self) -> Callable[..., Tensor] | None:
@@ -116,9 +108,11 @@ class Node:
 
 
 class OperationNode(Node):
+    """A loose torch operation in a container's `forward`, such as an addition."""
+
     event: Operation
 
-    def invoke(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
+    def body(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
         args, kwargs = unflatten(self.event.spec, inputs)
         if run is not None and self.edits_inside:
             return self._editor(run, inputs, {}).operation(self.event.func, args, kwargs)
@@ -133,10 +127,12 @@ class OperationNode(Node):
 
 
 class CallNode(Node):
+    """A call of a module, whose own code runs unless it is a plain layer on a chip."""
+
     event: ModuleCall
     module: nn.Module
 
-    def __init__(self, event: ModuleCall, context: EagerContext, opacity: Opacity, probed: bool) -> None:
+    def __init__(self, event: ModuleCall, context: ProgramContext, opacity: Opacity, probed: bool) -> None:
         super().__init__(event, context, opacity)
         index, edit_list, module = context.index, context.edit_list, self.module
         calls = [call for call in self.inner if isinstance(call, ModuleCall)]
@@ -171,9 +167,9 @@ class CallNode(Node):
         names = list(self.parameters)
         return self.layers[0] if plain and self.layers and names in (["weight"], ["weight", "bias"]) else None
 
-    def invoke(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
+    def body(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
         if run is not None and (layer := self._direct) is not None:
-            return layer.run(run, inputs[0], params["weight"], params.get("bias"), layer.product)
+            return run_on_chip(self.context, layer, layer.product, run, inputs[0], params["weight"], params.get("bias"))
         # Only the whole model can be given objects, and it must get this call's.
         spec = run.spec if run is not None and self.event.parent is None else self.event.spec
         args, kwargs = unflatten(spec, inputs)
@@ -196,7 +192,7 @@ class CallNode(Node):
         """A function of the run, the input and the parameters, for a converted layer."""
         if (layer := self._direct) is None or not self.is_plain:
             return None
-        return lambda run, x, weight, bias=None: layer.run(run, x, weight, bias, layer.product)
+        return partial(run_on_chip, self.context, layer, layer.product)
 
     def shortcut(self) -> Callable[..., Tensor] | None:
         if self.is_plain and self.builtin and not self.edits_inside and not self.has_hooks and not self.reason:

@@ -11,13 +11,19 @@ from analognn.graph.edit.edge_table import EdgeTable
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Rule, Splice
 from analognn.graph.edit.sites import Edge
+from analognn.graph.lower.invoke import written_on_copies
 from analognn.graph.model.pytree import flatten, foreign_objects, unflatten
 from analognn.graph.recording.op_tables import is_random
 from analognn.graph.recording.trace import Event, Frame, ModuleCall, Operation, Trace, TracedValue, common_call
 
 
 class Opacity:
-    """Finds the calls that run as a single node: leaves, calls with a rule, and those that are opaque for a reason."""
+    """Decides which calls of a recording run as a single node, and which are replayed operation by operation.
+
+    A leaf module and a call with a backward rule are single nodes. So is an *opaque* container: one that does
+    something which a replay would miss, such as branching on an activation. `reasons` says why for each. A branch on
+    the inputs alone is no obstacle: it becomes one of the `guards`, which are checked before each run.
+    """
 
     def __init__(self, trace: Trace, edge_table: EdgeTable, edit_list: EditList, learned: Mapping[str, str]) -> None:
         self.root = trace.root
@@ -133,7 +139,9 @@ class Opacity:
         values = dict(zip(self.root.inputs, inputs, strict=True))
         with torch.no_grad():
             for operation in self.guards:
-                tensors = written_on_copies([values[self._source(value)] for value in operation.inputs], operation)
+                tensors = written_on_copies(
+                    [values[self._source(value)] for value in operation.inputs], operation.writes
+                )
                 args, kwargs = unflatten(operation.spec, tensors)
                 result = operation.func(*args, **kwargs)
                 results, spec = flatten(result)
@@ -144,14 +152,6 @@ class Opacity:
                     return False
                 values.update(zip(operation.outputs, outputs, strict=True))
         return True
-
-
-def written_on_copies(tensors: Sequence[Tensor], event: Event) -> list[Tensor]:
-    """The inputs of `event`, with copies for those that it writes to."""
-    if not event.writes:
-        return list(tensors)
-    copies = {id(tensors[i]): tensors[i].clone() for i in event.writes}
-    return [copies.get(id(tensor), tensor) for tensor in tensors]
 
 
 def describe(thing: object) -> str:

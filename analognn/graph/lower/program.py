@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edge_table import EdgeTable
-from analognn.graph.edit.edit_list import EditList, Named, module_path, named
+from analognn.graph.edit.edit_list import EditList, named
 from analognn.graph.edit.kinds import Detach, Route, Rule, Splice
-from analognn.graph.edit.sites import Edge
+from analognn.graph.edit.sites import Edge, module_path
 from analognn.graph.errors import GraphError
-from analognn.graph.lower.eager import EagerContext, inside_opaque
+from analognn.graph.lower.context import ProgramContext
+from analognn.graph.lower.eager import inside_opaque
 from analognn.graph.lower.nodes import CallNode, Node, OperationNode
 from analognn.graph.lower.opacity import Opacity
 from analognn.graph.model.index import ModelIndex
@@ -24,7 +24,7 @@ from analognn.graph.model.pytree import is_signal
 from analognn.graph.model.weight_swap import HeldTensor
 from analognn.graph.recording.trace import Event, Frame, ModuleCall, Operation, Trace, TracedValue
 from analognn.graph.runtime.run_state import RunState
-from analognn.graph.runtime.splices import SplicedChain
+from analognn.graph.runtime.splices import Named, SplicedChain, at_edge
 
 INPUT, OUTPUT = "<input>", "<output>"
 
@@ -54,6 +54,8 @@ class Step:
 
 @dataclass(eq=False, repr=False)
 class Slot:
+    """One tensor of a program: the step that makes it, and what it looked like when recorded."""
+
     step: Step
     position: int
     shape: torch.Size | None
@@ -91,6 +93,13 @@ class RouteEdge:
 
 
 class Program:
+    """A recording with the edits applied, as a flat list of steps that read and write numbered slots.
+
+    Containers have dissolved into their calls and operations, parameters are loaded by steps of their own, and each
+    spliced module is a step on its edge. Both engines and both networkx graphs are made from this one list. With
+    `probed`, every edge also has a step that shows its tensor to an analysis.
+    """
+
     def __init__(
         self, trace: Trace, edge_table: EdgeTable, edit_list: EditList, learned: Mapping[str, str], probed: bool = False
     ) -> None:
@@ -100,14 +109,7 @@ class Program:
         self.slots: list[Slot] = []
         self.links: list[RouteEdge] = []
         calls = [call for call in trace.root.walk() if isinstance(call, ModuleCall)]
-        self.context = EagerContext(
-            trace.index,
-            edit_list,
-            converts=bool(edit_list.of(Conversion)),
-            layer_names={layer.name for layer in edit_list.layers()},
-            calls=Counter(call.path for call in calls),
-            writers=frozenset(call.path for call in calls if call.writes),
-        )
+        self.context = ProgramContext(trace.index, edit_list, calls)
         self._slot_of: dict[TracedValue | HeldTensor, int] = {}
         self._owned: dict[nn.Module, list[tuple[HeldTensor, int]]] = {}
         self._taps: dict[Route, list[Step]] = {}
@@ -183,7 +185,8 @@ class Program:
         parameters = [self.edge_table.parameters[held][0] for held in node.parameters.values()]
         kind = "operation" if event.is_operation else "module"
         step = Step(event.name, kind, module_path(event), [*inputs, *map(self._slot, parameters)], run=node, node=node)
-        self._own(step, [*(layer.module for layer in node.layers), *self._inner_modules(node)])
+        on_chips = (module for layer in node.layers for module in self.edit_list.spliced_into(layer))
+        self._own(step, [*(layer.module for layer in node.layers), *on_chips, *self._inner_modules(node)])
         reachable = any(self.slots[slot].differentiable for slot in step.inputs)
         # An output that had no gradient although an input did, as after `.detach()`, will not have one now.
         had_gradient = any(value.requires_grad for value in (*event.inputs, *parameters))
@@ -208,18 +211,16 @@ class Program:
                         beyond = isinstance(edit, Route) or event.is_operation or edge.kind == "between"
                         self._require_reach(edit.text, event, beyond)
                 modules += [module for _, module in self.edit_list.at(edge, value.device).forward]
-        if node.edits_inside and (
-            node.reason is not None or not node.event.leaf
-        ):  # other branches may have met edits since
+        # Other branches may have met edits since this one was recorded.
+        if node.edits_inside and (node.reason is not None or not node.event.leaf):
             added = self.edit_list.added()
             modules += [a.module for e, _, a in added if isinstance(e, Splice | Conversion) and node.contains(a.path)]
         return modules
 
     def _require_reach(self, edit: str, frame: Frame, beyond: bool) -> None:
-        if beyond and (single_nodes := self.opacity.enclosing(frame)) is not None:
-            reason = self.opacity.reasons.get(single_nodes)
-            why = f"opaque, as it {reason}" if reason else "one node"
-            raise inside_opaque(edit, f'"{frame.name}"', f'"{single_nodes.name}" ({why})')
+        if beyond and (node := self.opacity.enclosing(frame)) is not None:
+            why = f"opaque, as it {reason}" if (reason := self.opacity.reasons.get(node)) else "one node"
+            raise inside_opaque(edit, f'"{frame.name}"', f'"{node.name}" ({why})')
 
     def _site(self, edge: Edge, value: TracedValue, slot: int, order: int) -> int:
         if not self.probed and not self.edit_list.near(edge.frame.path):
@@ -228,28 +229,26 @@ class Program:
             if isinstance(edit, Splice | Detach | Route) and edit.edges.covers(edge):
                 self._require_reach(edit.text, next(filter(edit.edges.sources.matches, edge.producers)), True)
         attached = self.edit_list.at(edge, value.device)
-        path = edge.frame.path.rpartition(".")[0] if edge.kind == "param" else module_path(edge.frame)
 
         def emit(name: str, kind: str, effects: SplicedChain | None = None) -> Step:
             nonlocal slot
-            step = Step(name, kind, path, [slot], effects=effects, edge=edge)
-            if kind == "effect" and effects is not None:
-                step.run = lambda run, tensors: (effects(run, tensors[0]),)
-                self._own(step, effects.modules)
+            step = Step(name, kind, edge.path, [slot], effects=effects, edge=edge)
+            if kind not in ("grad", "tap"):  # each engine has its own way with the backward pass
+                act = at_edge(kind, edge, effects)
+                step.run = lambda run, tensors: (act(run, tensors[0]),)
+                self._own(step, [] if effects is None else effects.modules)
             flag = kind in ("tap", "probe") or any(self.slots[given].differentiable for given in step.inputs)
             slot = self._emit(step, [self.slots[slot]], [flag]).outputs[0]
             return step
 
-        for name, module in attached.forward:
-            emit(name, "effect", SplicedChain([name], [module], keeps_shape=self.opacity.last_size_read > order))
-        if self.probed:
-            emit(f"probe({edge.name})", "probe").run = partial(_probe, edge)
-        for name, module in reversed(attached.backward):
-            emit(name, "grad", SplicedChain([name], [module], keeps_shape=True))
+        for kind, modules in attached.actions(self.probed):
+            for one in reversed(modules) if kind == "grad" else modules:
+                emit(one[0], kind, SplicedChain([one], kind == "grad" or self.opacity.last_size_read > order))
+            if not modules:
+                emit(f"{kind}({edge.name})", kind)
+        target = self.slots[slot].step.inputs[0] if attached.detached else slot  # a route gets past the stop
         for route in attached.adding:
-            self._targets.append((route, edge, slot, self._route_modules(route, edge, value, attached.adding)))
-        if attached.detached:
-            emit(f"stop({edge.name})", "stop").run = lambda run, tensors: (tensors[0].detach(),)
+            self._targets.append((route, edge, target, self._route_modules(route, edge, value, attached.adding)))
         if attached.reading:
             tap = emit(f"tap({edge.name})", "tap")
             for route in attached.reading:
@@ -257,7 +256,7 @@ class Program:
         return slot
 
     def _route_modules(self, route: Route, edge: Edge, value: TracedValue, routes: list[Route]) -> Named:
-        return named(f"route({edge.name})[{routes.index(route)}]", self.edit_list.copies(route, edge, value.device))
+        return named(f"route({edge.name})[{routes.index(route)}]", route.copies(edge.key, edge.path, value.device))
 
     def _link(self) -> None:
         counts: Counter[str] = Counter()
@@ -272,9 +271,5 @@ class Program:
                 name = f"route({tap.name[4:-1]} -> {edge.name})"
                 counts[name] += 1
                 name += f"#{counts[name]}" if counts[name] > 1 else ""
-                effects = SplicedChain.of(modules, False) if modules else None
+                effects = SplicedChain(modules, False) if modules else None
                 self.links.append(RouteEdge(name, route, tap, edge, target, effects))
-
-
-def _probe(edge: Edge, run: RunState, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return tensors if run.probe is None else (run.probe(edge, tensors[0]),)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,26 +13,34 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from analognn._torch_private import outside_mode
-from analognn.graph.errors import display
-from analognn.graph.model.index import ModelIndex, within
+from analognn.graph.errors import display, name_node
+from analognn.graph.model.index import ModelIndex, join, within
 from analognn.graph.model.pytree import flatten
 from analognn.graph.product import Product, Storage
 from analognn.graph.recording import unroll_rnn
 from analognn.graph.recording.find_products import Operands, find_operands, operation_name
-from analognn.graph.recording.provenance import DATA, Origin, TensorMap, derive_origin
-from analognn.graph.recording.trace import Frame, ProductUse
+from analognn.graph.recording.provenance import DATA, Origin, TensorMap, computed, derive_origin
+from analognn.graph.recording.trace import Frame, ProductUse, is_sealed
 
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
 _RECURRENT = {*unroll_rnn.KINDS, *(f"{kind}_cell" for kind in unroll_rnn.KINDS)}
 
 
 class ProductFinder(TorchFunctionMode):
+    """Sees every torch operation of a running model, and knows which tensors are weights.
+
+    It follows each tensor's origin, so that it finds a product with a weight by the operation and not by the layer's
+    class. Attention and recurrent kernels are written out, to show their products. The recorder and the eager editor
+    both build on it.
+    """
+
     def __init__(self, index: ModelIndex, frame: Frame) -> None:
         super().__init__()
         self.index = index
         self.frame = frame
         self.origins: TensorMap[Origin] = TensorMap()
         self.paused = False
+        self.replacing: set[str] = set()  # paths whose replacement is running, and may call the module that it wraps
         self._projection: tuple[Tensor, nn.Module] | None = None
 
     def origin(self, tensor: Tensor) -> Origin:
@@ -47,6 +55,32 @@ class ProductFinder(TorchFunctionMode):
                 yield
         finally:
             self.paused = was
+
+    @contextmanager
+    def inside(self, frame: Frame, is_replaced: bool) -> Iterator[None]:
+        """For the length of one module's call. An error that leaves it is given the call's name."""
+        outer, self.frame = self.frame, frame
+        if is_replaced:
+            self.replacing.add(frame.path)
+        try:
+            yield
+        except Exception as error:
+            name_node(error, frame.name)
+            raise
+        finally:
+            self.replacing.discard(frame.path)
+            self.frame = outer
+
+    def proceed(self, module: nn.Module, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run a module. Nothing inside a sealed one is seen, but an effect on a weight still gives a weight."""
+        if not is_sealed(module):
+            return function(*args, **kwargs)
+        with self.pause():
+            result = function(*args, **kwargs)
+            given, made = flatten((args, kwargs))[0], flatten(result)[0]
+        if len(given) == len(made) == 1 and not getattr(module, "is_hardware", False):
+            self.origins[made[0]] = computed(self.origin(given[0]))
+        return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -104,17 +138,8 @@ class ProductFinder(TorchFunctionMode):
         names = origin.parameters[0].names
         local = [name for name in names if within(name, self.frame.path)]
         name = min(local, key=lambda name: name.count(".")) if local else names[0]
-        head, parametrized, tail = name.partition("parametrizations.")
-        if parametrized:
-            name = head + tail.split(".")[0]
-        path, _, attribute = name.rpartition(".")
-        if attribute in ("weight", "weight_orig", "weight_v"):
-            return display(path), path
-        if attribute == "in_proj_weight" and origin.views and origin.views[0][:2] == ("chunk", (3,)):
-            attribute = "qkv"[origin.views[0][2] or 0] + "_proj_weight"
-        if attribute.endswith("_proj_weight"):
-            name = name.rpartition(".")[0] + "." * bool(path) + attribute.removesuffix("_weight")
-        return name, path
+        is_third = origin.views and origin.views[0][:2] == ("chunk", (3,))
+        return layer_name(name, origin.views[0][2] or 0 if origin.views and is_third else None)
 
     def note_origins(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], result: Any) -> None:
         name, origins = operation_name(func), [self.origin(tensor) for tensor in tensors]
@@ -127,3 +152,14 @@ class ProductFinder(TorchFunctionMode):
                 # Unchanged, or changed in place: a parameter stays itself.
                 origin = replace(origin, views=origins[0].views)
             self.origins[tensor] = origin
+
+
+def layer_name(parameter: str, third: int | None = None) -> tuple[str, str]:
+    """The name and the module's path of the layer that multiplies by `parameter`, or by a third of attention's."""
+    head, parametrized, tail = parameter.partition("parametrizations.")
+    path, _, attribute = (head + tail.split(".")[0] if parametrized else parameter).rpartition(".")
+    if attribute in ("weight", "weight_orig", "weight_v"):
+        return display(path), path
+    if attribute == "in_proj_weight" and third is not None:
+        attribute = "qkv"[third] + "_proj_weight"
+    return join(path, attribute.removesuffix("_weight") if attribute.endswith("_proj_weight") else attribute), path

@@ -65,6 +65,8 @@ class TracedValue:
 
 @dataclass(eq=False, repr=False)
 class Event(Frame):
+    """A module's call or an operation, with the values that it read and made."""
+
     spec: Spec = TENSOR  # of (args, kwargs)
     inputs: list[TracedValue] = field(default_factory=list)
     result_spec: Spec = TENSOR
@@ -115,6 +117,12 @@ class ModuleCall(Event):
 
 @dataclass(eq=False, repr=False)
 class Trace:
+    """What one run of a model did, as a tree.
+
+    `root` is the call of the model. Each `ModuleCall` holds its own calls and operations in running order, and each of
+    those names the `TracedValue`s that it read and made. It holds no tensors.
+    """
+
     index: ModelIndex
     root: ModuleCall
     crossings: list[tuple[ModuleCall, ModuleCall]] = field(

@@ -22,7 +22,7 @@ from analognn._torch_private import (
     unwrapped,
     version,
 )
-from analognn.graph.errors import display, name_node
+from analognn.graph.errors import display
 from analognn.graph.model.index import ModelIndex, join
 from analognn.graph.model.intercept import intercepted
 from analognn.graph.model.pytree import copy_tree, flatten, foreign_objects, unflatten
@@ -33,7 +33,7 @@ from analognn.graph.model.weight_swap import substituted
 from analognn.graph.recording import op_tables
 from analognn.graph.recording.find_products import is_matrix, multiply_accumulates, operation_name
 from analognn.graph.recording.op_mode import ProductFinder
-from analognn.graph.recording.provenance import DATA, TensorMap, computed, origin_of
+from analognn.graph.recording.provenance import DATA, TensorMap, origin_of
 from analognn.graph.recording.trace import (
     Event,
     ModuleCall,
@@ -97,6 +97,8 @@ class _Binding(NamedTuple):
 
 
 class _Tracer(ProductFinder):
+    """Follows one run, builds its `Trace`, and notes for each call why it could not be replayed."""
+
     frame: ModuleCall
 
     def __init__(self, index: ModelIndex) -> None:
@@ -111,7 +113,6 @@ class _Tracer(ProductFinder):
         self.meddled: str | None = None
         self.saving_hooks = [saved_tensor_hook()]
         self.held_memory = {_memory(held.get()) for held in index.held} - {0}
-        self.replacing: set[str] = set()
         self.depth_in_leaf = 0
 
     def run(self, modules: list[nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
@@ -252,7 +253,7 @@ class _Tracer(ProductFinder):
         operation.written = [i for i in operation.writes if id(tensors[i]) not in map(id, results)][:1]
         # A loose `F.relu` must not be taken for a call of a child named "relu".
         clash = call.module is not None and name in children_by_name(call.module)
-        operation.path = join(call.path, name + "_op" * clash)
+        operation.path = join(call.path, f"{name}_op" if clash else name)
         operation.number = self._count(operation.path)
         return self._end(operation, tensors, result, results)
 
@@ -265,8 +266,7 @@ class _Tracer(ProductFinder):
         if self.paused or path in self.replacing:
             return proceed(*args, **kwargs)
         if path is None:  # sealed, inside a replacement
-            with self.pause():
-                return proceed(*args, **kwargs)
+            return self.proceed(module, proceed, args, kwargs)
         running = self.index.running(path, number := self._count(path))
         with self.pause():
             tensors, spec = flatten((args, kwargs))
@@ -274,27 +274,19 @@ class _Tracer(ProductFinder):
             call.hooked = running is not module or proceed.__name__ == "with_hooks"
             versions = [version(tensor) for tensor in tensors]
             outside = self._enter(call, module, tensors)
+        self.saving_hooks.append(saved_tensor_hook())
+        self.depth_in_leaf += call.leaf
         try:
-            if running is not module:
-                self.replacing.add(path)
-                proceed = running
-            if is_sealed(running):
+            with self.inside(call, running is not module):
+                result = self.proceed(running, proceed if running is module else running, args, kwargs)
                 with self.pause():
-                    result = proceed(*args, **kwargs)
-                    self._adopt(call, result)
-            else:
-                result = proceed(*args, **kwargs)
-            with self.pause():
-                results, call.result_spec = flatten(result)
-                self._leave(call, module, tensors, versions, results)
-        except Exception as error:
-            name_node(error, call.name)
-            raise
+                    results, call.result_spec = flatten(result)
+                    if is_sealed(running):
+                        self._adopt(call, results)
+                    self._leave(call, module, tensors, versions, results)
         finally:
-            self.replacing.discard(path)
             self.saving_hooks.pop()
             self.depth_in_leaf -= call.leaf
-            self.frame = call.parent  # type: ignore[assignment]
         with self.pause():
             self._note_writes(call, tensors, versions)
             if flatten((args, kwargs))[1] != spec:
@@ -323,14 +315,10 @@ class _Tracer(ProductFinder):
             if id(tensor) not in ports:
                 ports[id(tensor)] = self._bind(tensor, call)
             call.ports.append(ports[id(tensor)])
-        self.frame = call
-        self.saving_hooks.append(saved_tensor_hook())
-        self.depth_in_leaf += call.leaf
         return [binding for binding in outside if binding is not None]
 
-    def _adopt(self, call: ModuleCall, result: Any) -> None:
+    def _adopt(self, call: ModuleCall, tensors: list[Tensor]) -> None:
         """Account for a module that ran unwatched."""
-        tensors = flatten(result)[0]
         for tensor in tensors:
             if self.bindings.get(tensor) is None:
                 self._bind(tensor, call)
@@ -339,8 +327,6 @@ class _Tracer(ProductFinder):
             for held in self.index.held_under(call.module, "parameter"):
                 if is_matrix(held.get()):
                     self.trace.uses.setdefault(held, (call.path, "TorchScript"))
-        elif not getattr(call.module, "is_hardware", False) and len(tensors) == len(call.ports) == 1:
-            self.origins[tensors[0]] = computed(call.ports[0].origin)  # an effect on a weight gives a weight
 
     def _leave(
         self, call: ModuleCall, module: nn.Module, tensors: list[Tensor], versions: list[int], results: list[Tensor]

@@ -19,13 +19,26 @@ from analognn.graph.runtime.run_state import RunState
 from analognn.graph.runtime.splices import Tap
 from analognn.kernels import stream_id
 
-# From a node's input tensors and its parameters by name, to its output tensors and the structure of its result.
-Forward = Callable[[Sequence[Tensor], Mapping[str, Tensor]], tuple[list[Tensor], Spec]]
+# From the run (None for the digital function), a node's input tensors and its parameters by name, to its output
+# tensors and the structure of its result.
+Forward = Callable[[RunState | None, Sequence[Tensor], Mapping[str, Tensor]], tuple[list[Tensor], Spec]]
 
 
 @dataclass(frozen=True)
 class Gradients:
-    """What a rule returns to set the gradients of parameters too. Those not in `params` keep their local gradient."""
+    """What a backward rule returns to set the gradients of parameters too.
+
+    Args:
+        inputs: The gradient of the node's input, or one for each input, with None for those that get none.
+        params: Gradients by the parameter's name in the node. The others keep their local gradient.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.record(model, x)
+        >>> def rule(grad, call):
+        ...     return ann.Gradients(grad @ call.params["weight"], {"bias": grad.mean(0)})
+        >>> handle = net.set_backward("2", rule)
+    """
 
     inputs: Tensor | Sequence[Tensor | None] | None
     params: Mapping[str, Tensor | None] = field(default_factory=dict)
@@ -50,24 +63,26 @@ class Call:
 
 @dataclass
 class RuleRunner:
+    """Runs one node so that its backward pass is the user's `rule`."""
+
     name: str
     rule: Callable[[Any, Call], Any]
     module: nn.Module | None
 
     def __call__(
-        self, run: RunState, forward: Forward, digital: Forward, inputs: Sequence[Tensor], params: Mapping[str, Tensor]
+        self, run: RunState, forward: Forward, inputs: Sequence[Tensor], params: Mapping[str, Tensor]
     ) -> tuple[list[Tensor], Spec]:
         if not torch.is_grad_enabled():
-            return forward(inputs, params)
+            return forward(run, inputs, params)
         if transform_depth() > 1:
             raise GraphError(f'The rule of "{self.name}" cannot run under nested torch.func transforms. Use one.')
         # The node's own graph yields the local gradients of its parameters. Its inputs are cut off, and a gate on
         # each parameter drops the local gradient if the rule, which runs first, has given another.
-        state = _State(self, run, digital, list(inputs), list(params), transform_depth() > 0)
+        state = _State(self, run, forward, list(inputs), list(params), transform_depth() > 0)
         cut = {id(x): x.detach() for x in inputs}
         gated = {name: Tap.apply(partial(state.gate, name), p) if p.requires_grad else p for name, p in params.items()}
         with collecting_reports() as reports:
-            outputs, state.spec = forward([cut[id(x)] for x in inputs], gated)
+            outputs, state.spec = forward(run, [cut[id(x)] for x in inputs], gated)
         state.used = _as_used(self.module, params, reports)
         state.outputs = [None if is_signal(y.dtype) else y for y in outputs]
         floating = [y for y in outputs if is_signal(y.dtype)]
@@ -90,7 +105,7 @@ def _as_used(module: nn.Module | None, params: Mapping[str, Tensor], reports: Re
     for product, matrix, bias in reports:
         if (path := paths.get(id(product.storage.owner))) is None:
             continue
-        prefix = path + "." * bool(path)
+        prefix = f"{path}." if path else ""
         if (name := prefix + product.storage.attribute) in params:
             whole = used.setdefault(name, params[name].detach().clone())
             product.storage.view(whole).copy_(product.to_weight(matrix))
@@ -104,7 +119,7 @@ def _as_used(module: nn.Module | None, params: Mapping[str, Tensor], reports: Re
 class _State:
     runner: RuleRunner
     run: RunState
-    digital: Forward
+    forward: Forward
     inputs: list[Any]
     names: list[str]
     transformed: bool
@@ -138,7 +153,7 @@ class _State:
         return [*grads, *answer.inputs, *map(answer.params.get, self.names)]  # type: ignore[misc]
 
     def _digital(self, inputs: Sequence[Tensor], params: Mapping[str, Tensor]) -> Any:
-        outputs, spec = self.digital(_filled(self.inputs, inputs), params)
+        outputs, spec = self.forward(None, _filled(self.inputs, inputs), params)
         return unflatten(spec, outputs)
 
 

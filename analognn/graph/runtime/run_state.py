@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -29,7 +29,21 @@ _REMEMBERED = 1024
 
 @contextmanager
 def noise_key(key: int) -> Iterator[None]:
-    """Within it, every call of a network draws the noise that belongs to `key`."""
+    """Fix the noise: inside this context, every call of a network draws the noise that belongs to one key.
+
+    Args:
+        key: Any whole number.
+
+    Raises:
+        TypeError: `key` is no whole number.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> with ann.noise_key(7):
+        ...     torch.equal(net(x), net(x))
+        True
+    """
     try:
         key = operator.index(key)
     except TypeError:
@@ -74,7 +88,10 @@ def draw_key(noisy: bool) -> int | None:
 
 
 class RunState:
-    """Nothing about a call is kept on modules, so several forward passes may precede a backward pass."""
+    """What belongs to one call of a network: its noise key, how often each layer has run, and who is watching.
+
+    Nothing about a call is kept on modules, so several forward passes may precede a backward pass.
+    """
 
     __slots__ = ("key", "observer", "probe", "result_spec", "spec", "uses")
 
@@ -89,5 +106,6 @@ class RunState:
     def noise_scope(self, stream: int) -> AbstractContextManager[None]:
         return nullcontext() if self.key is None else noise_scope(derive(self.key, stream))
 
-    def keys(self, streams: list[int]) -> list[int] | None:
-        return None if self.key is None else [derive(self.key, stream) for stream in streams]
+    def keys(self, streams: Sequence[int | None]) -> list[int | None] | None:
+        key = self.key
+        return None if key is None else [None if stream is None else derive(key, stream) for stream in streams]

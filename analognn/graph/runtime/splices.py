@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,29 +13,33 @@ from analognn.graph.errors import GraphError, name_node
 from analognn.graph.runtime.run_state import RunState
 from analognn.kernels import Chain, fusible, stream_id
 
+Named = list[tuple[str, nn.Module]]
+
 
 class SplicedChain:
-    """Modules that run one after another, each on its own stream of noise."""
+    """Spliced modules that run one after another, each on the stream of noise that its name picks.
 
-    def __init__(self, names: Sequence[str], modules: Sequence[nn.Module], keeps_shape: bool) -> None:
-        self.names, self.modules, self.keeps_shape = list(names), list(modules), keeps_shape
-        self.fusible = all(map(fusible, modules))
-        self.chain = Chain(*modules)
-        self._streams = [stream_id(name.rpartition(" ")[0]) for name in names]
+    Inside a chip, its own effects come `before` and `after` them in the same kernel. Those draw from the chip's
+    stream, so a splice never changes the chip's noise.
+    """
 
-    @staticmethod
-    def of(named: Sequence[tuple[str, nn.Module]], keeps_shape: bool) -> SplicedChain:
-        return SplicedChain([name for name, _ in named], [module for _, module in named], keeps_shape)
+    def __init__(
+        self, named: Named, keeps_shape: bool, before: Sequence[nn.Module] = (), after: Sequence[nn.Module] = ()
+    ) -> None:
+        self.named, self.keeps_shape = named, keeps_shape
+        self.names, self.modules = [name for name, _ in named], [module for _, module in named]
+        self.fusible = all(map(fusible, self.modules))
+        self.chain = Chain(*before, *self.modules, *after)
+        streams = [stream_id(name.rpartition(" ")[0]) for name in self.names]
+        self._streams = [*[None] * len(before), *streams, *[None] * len(after)]
 
     def __add__(self, other: SplicedChain) -> SplicedChain:
-        return SplicedChain(
-            self.names + other.names, self.modules + other.modules, self.keeps_shape or other.keeps_shape
-        )
+        return SplicedChain(self.named + other.named, self.keeps_shape or other.keeps_shape)
 
-    def __call__(self, run: RunState, x: Tensor) -> Tensor:
+    def __call__(self, run: RunState, x: Tensor, **operands: Any) -> Tensor:
         try:
             # Someone else's module may write to its input, which is a parameter or has other readers.
-            y = self.chain.run(x if self.fusible else x.clone(), run.keys(self._streams))
+            y = self.chain.run(x if self.fusible else x.clone(), run.keys(self._streams), **operands)
         except Exception as error:
             name_node(error, ", ".join(self.names))
             raise
@@ -67,7 +72,16 @@ class Tap(torch.autograd.Function):
         return None, *([None] * ctx.count if grad is None else ctx.function(grad))
 
 
-def with_gradient_effects(effects: SplicedChain, run: RunState, x: Tensor) -> Tensor:
+def at_edge(kind: str, edge: Any, effects: SplicedChain | None) -> Callable[[RunState, Tensor], Tensor]:
+    """What one action does to the tensor on `edge`, under autograd. `Attached.actions` gives their order."""
+    if effects is not None:
+        return effects if kind == "effect" else partial(_with_gradient_effects, effects)
+    if kind == "probe":
+        return lambda run, x: x if run.probe is None else run.probe(edge, x)
+    return lambda run, x: x.detach()
+
+
+def _with_gradient_effects(effects: SplicedChain, run: RunState, x: Tensor) -> Tensor:
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x
     return Tap.apply(lambda grad: [effects(run, grad.to_dense() if grad.is_sparse else grad)], x)

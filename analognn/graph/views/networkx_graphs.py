@@ -40,6 +40,17 @@ def _attributes(step: Step) -> dict[str, Any]:
     return attributes
 
 
+def _inside(plan: Plan, step: Step, backward: bool) -> dict[str, Any]:
+    """For each converted layer of the step and each of its points: the chip's own account, and what is spliced in."""
+    inside: dict[str, Any] = {}
+    for layer in step.node.layers if step.node is not None else ():
+        for name, point in layer.points().items():
+            attached = plan.program.edit_list.at(layer.edge(name, 0), None) if point.tensors else None
+            spliced = [] if attached is None else attached.forward + (attached.backward[::-1] if backward else [])
+            inside.setdefault(layer.name, {})[name] = point, [module for _, module in spliced]
+    return {"inside": inside} if inside else {}
+
+
 def _tensor(slot: Slot) -> dict[str, Any]:
     return {"shape": None if slot.shape is None else tuple(slot.shape), "dtype": slot.dtype}
 
@@ -63,7 +74,7 @@ def forward_graph(plan: Plan) -> nx.MultiDiGraph[str]:
     graph = _empty(plan)
     for step in plan.program.steps:
         if step.kind not in _IDENTITIES:
-            graph.add_node(step.name, **_attributes(step))
+            graph.add_node(step.name, **_attributes(step), **_inside(plan, step, False))
             for position, slot in enumerate(step.inputs):
                 source, detached = producer(plan.program, slot)
                 ends = {"output": source.position, "input": position}
@@ -74,7 +85,7 @@ def forward_graph(plan: Plan) -> nx.MultiDiGraph[str]:
 def backward_graph(plan: Plan) -> nx.MultiDiGraph[str]:
     graph = _empty(plan)
     for back in plan.backward:
-        attributes = _attributes(back.step) | {"kind": back.kind}
+        attributes = _attributes(back.step) | {"kind": back.kind} | _inside(plan, back.step, True)
         if back.kind in ("sum", "route"):
             modules = back.link.effects.chain if back.link is not None and back.link.effects is not None else None
             label = back.kind if modules is None else ", ".join(map(describe, modules))

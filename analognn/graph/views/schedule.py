@@ -3,50 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, overload
 
 from torch import nn
 
+from analognn.graph.edit.mapped_layer import MappedLayer
 from analognn.graph.engines.plan import Plan
+from analognn.graph.lower.context import ProgramContext
+from analognn.graph.lower.on_chip import joined
 from analognn.graph.lower.program import Step
 from analognn.graph.runtime.splices import SplicedChain
 from analognn.graph.views.networkx_graphs import describe
 from analognn.kernels import Chain, Elementwise
 
 
-class Schedule(Sequence[str]):
-    """The compiled steps, one line each. `%n` is a slot."""
+class Schedule(tuple[str, ...]):
+    """The compiled steps, one line each. `%n` is a slot, which holds one tensor."""
 
-    def __init__(self, plan: Plan, engine: str) -> None:
-        first, last = plan.program.steps[0], plan.program.steps[-1]
-        if engine == "static" and plan.why_stepwise is None:
-            self._title = "static schedule"
-            body = [_line(i.steps, i.inputs, i.outputs, i.effects) for i in plan.static.instructions]
-        else:
-            self._title = "stepwise schedule" + (f", because {plan.why_stepwise}" if engine == "static" else "")
-            body = [_line([s], s.inputs, s.outputs, s.effects) for s in plan.program.steps[1:-1]]
-            body += [f"backward: {back.kind} {back.name}" for back in plan.backward]
-        self._lines = [f"{_slots(first.outputs)} = input", *body, f"return {_slots(last.inputs)}"]
-
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[str]: ...
-    def __getitem__(self, index: Any) -> Any:
-        return self._lines[index]
-
-    def __len__(self) -> int:
-        return len(self._lines)
+    title: str
 
     def __repr__(self) -> str:
-        return "\n  ".join([self._title, *(line.replace("\n", "\n      ") for line in self._lines)])
+        return "\n  ".join([self.title, *(line.replace("\n", "\n      ") for line in self)])
+
+
+def schedule_of(plan: Plan, engine: str) -> Schedule:
+    first, last = plan.program.steps[0], plan.program.steps[-1]
+    if engine == "static" and plan.why_stepwise is None:
+        title = "static schedule"
+        body = [_line(plan, i.steps, i.inputs, i.outputs, i.effects) for i in plan.static.instructions]
+    else:
+        title = "stepwise schedule" + (f", because {plan.why_stepwise}" if engine == "static" else "")
+        body = [_line(plan, [s], s.inputs, s.outputs, s.effects) for s in plan.program.steps[1:-1]]
+        body += [f"backward: {back.kind} {back.name}" for back in plan.backward]
+    schedule = Schedule([f"{_slots(first.outputs)} = input", *body, f"return {_slots(last.inputs)}"])
+    schedule.title = title
+    return schedule
 
 
 def _slots(slots: Sequence[int]) -> str:
     return ", ".join(f"%{slot}" for slot in slots)
 
 
-def _line(steps: list[Step], inputs: list[int], outputs: list[int], effects: SplicedChain | None) -> str:
+def _line(plan: Plan, steps: list[Step], inputs: list[int], outputs: list[int], effects: SplicedChain | None) -> str:
     step, chain = steps[0], None if effects is None else effects.chain
     if step.held is not None:
         return f"{_slots(outputs)} = {step.name}"
@@ -64,8 +61,21 @@ def _line(steps: list[Step], inputs: list[int], outputs: list[int], effects: Spl
     line = "  ".join([line, *([type(node.module).__name__] if node.module is not None else []), *notes])
     for layer in node.layers:
         line += f"\n{layer.name} on {type(layer.hardware).__name__}"
-        line += "".join(f"\n  {part}: {chain.describe()}" for part, chain in _chains(layer.module, ""))
+        line += "".join(f"\n  {part}: {chain.describe()}" for part, chain in _chip_chains(plan.program.context, layer))
     return line
+
+
+def _chip_chains(context: ProgramContext, layer: MappedLayer) -> Iterator[tuple[str, Chain]]:
+    """The layer's own chains, and then those that `on_chip` splices make, with their neighbours."""
+    yield from _chains(layer.module, "")
+    points = layer.points()
+    for edge in layer.edges() if context.edits_chips else ():
+        point, attached = points[edge.point], context.edit_list.at(edge, None)
+        if attached.forward:
+            after = None if attached.backward or attached.detached else point.after
+            yield edge.name, joined(context, attached.forward, point.before, after, point.scaled).chain
+        if attached.backward:
+            yield f"grad({edge.name})", context.chain(attached.backward, True).chain
 
 
 def _chains(module: nn.Module, name: str) -> Iterator[tuple[str, Chain]]:

@@ -7,9 +7,8 @@ from collections import defaultdict
 from torch import nn
 
 from analognn.graph.edit.conversion import Conversion
-from analognn.graph.edit.edit_list import module_path
 from analognn.graph.edit.kinds import Detach, Route, Rule, Splice
-from analognn.graph.edit.sites import Edge
+from analognn.graph.edit.sites import Edge, module_path
 from analognn.graph.engines.plan import Plan
 from analognn.graph.errors import display
 from analognn.graph.lower.program import Program
@@ -71,16 +70,17 @@ def summarise(plan: Plan) -> Summary:
 
 def _note_edits(program: Program, edits: dict[str, dict[str, None]]) -> set[object]:
     applied: set[object] = set()
-    for _, edge in program.edge_table:
+    layers = [layer for step in program.steps if step.node is not None for layer in step.node.layers]
+    for edge in (*(edge for _, edge in program.edge_table), *(edge for layer in layers for edge in layer.edges())):
         row, where = _row(edge)
-        for edit in program.edit_list.near(edge.frame.path):
+        for edit in program.edit_list.near(edge.lookup):
             if isinstance(edit, Splice | Detach | Route) and edit.edges.covers(edge):
                 applied.add(edit)
                 what = ", ".join(describe(added.module) for added in edit.added.get(edge.key, ()))
                 if isinstance(edit, Route):
                     what = f"route from {edit.source.text} {what}".rstrip()
                 gradient = not isinstance(edit, Splice) or edit.edges.backward
-                edits[row][f"{'grad ' * gradient}{where}: {what or 'detached'}"] = None
+                edits[row][f"{'grad ' if gradient else ''}{where}: {what or 'detached'}"] = None
     for event in program.edge_table.entering:
         rules = [e for e in program.edit_list.near(event.path) if isinstance(e, Rule) and e.selection.matches(event)]
         applied.update(rules[-1:])
@@ -93,6 +93,8 @@ def _note_edits(program: Program, edits: dict[str, dict[str, None]]) -> set[obje
 
 def _row(edge: Edge) -> tuple[str, str]:
     frame = edge.frame
+    if edge.point:
+        return frame.path, f"on chip, {edge.point}"
     if edge.kind == "param":
         path, _, name = frame.path.rpartition(".")
         return display(path), name

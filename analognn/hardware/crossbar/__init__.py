@@ -7,20 +7,50 @@ from dataclasses import dataclass
 from torch import nn
 
 from analognn.graph import Product
+from analognn.hardware.crossbar.array import CrossbarArray
 from analognn.hardware.crossbar.devices import PCM, Device
-from analognn.hardware.crossbar.effects import IRDrop, ReadNoise
+from analognn.hardware.crossbar.input_coding import InputCoding
+from analognn.hardware.crossbar.input_range import InputRange
 from analognn.hardware.crossbar.layer import CrossbarLayer
+from analognn.hardware.crossbar.mapping import WeightMapping
+from analognn.hardware.crossbar.read_out import ReadOut
+from analognn.hardware.crossbar.update_rule import UpdateRule
 from analognn.hardware.description import Description, setting
-from analognn.nn import Clamp, GaussianNoise
-from analognn.precision import Quantize
 
 
 @dataclass(frozen=True)
 class Crossbar(Description):
     """Tiled in-memory computing: the standard tile of Rasch et al. (Nat. Commun., 2023), with aihwkit's constants.
 
-    Bounds and noises are in a tile's units, where the input range and each output's largest weight are 1.
-    To swap a part, subclass it and override `input_effects` or `output_effects`.
+    Bounds and noises are in a tile's units, where the input range and each output's largest weight are 1. None, or 0
+    for the size of a noise, turns an effect off. To swap a part, subclass it and override one of the `build_*` methods.
+
+    Args:
+        rows: The most inputs of a tile. None is no limit.
+        cols: The most outputs of a tile. It decides which outputs share a drift compensation.
+        dac_bits: Inputs are clipped to their range, and rounded to 2**dac_bits - 1 levels.
+        adc_bits: A tile's sums are rounded to 2**adc_bits - 1 levels within `out_bound`.
+        out_bound: A tile's sums saturate here, in the tile's units.
+        out_noise: Standard deviation of the noise on each sum, in the tile's units.
+        read_noise: Standard deviation of each device's short-term noise at full scale, in the tile's units.
+        ir_drop: The wires' resistance, as a multiple of 0.35 Ω between rows.
+        train_noise: Standard deviation of the noise on the weights in training, in the tile's units.
+        clip_sigma: After each training step, weights are clipped to this many standard deviations of their layer.
+        device: What the weights are written to in evaluation, such as `PCM()`.
+        drift_compensation: Whether each tile's output is rescaled to the strength that it had when new.
+        stuck_off: The share of devices that stay at the lowest conductance.
+        stuck_on: The share of devices that stay at the highest.
+        learn_range: Whether the optimiser adjusts each layer's input range.
+
+    Raises:
+        TypeError: A setting is of the wrong type.
+        ValueError: It is out of its limits, or needs another that is off.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(rows=256, adc_bits=6, device=ann.hardware.ReRAM()), x)
+        >>> torch.equal(ann.convert(model, ann.hardware.Crossbar.ideal(), x)(x), model(x))
+        True
     """
 
     rows: int | None = setting(512, at_least=1)
@@ -49,20 +79,34 @@ class Crossbar(Description):
     def build(self, product: Product) -> nn.Module:
         return CrossbarLayer(self, product)
 
+    def build_range(self) -> InputRange:
+        """The part that scales inputs into the DAC's span."""
+        return InputRange(self)
+
+    def build_mapping(self) -> WeightMapping:
+        """The part that turns weights into conductances."""
+        return WeightMapping(self)
+
+    def build_coding(self) -> InputCoding:
+        """The part that applies an input to the rows."""
+        return InputCoding(self)
+
+    def build_array(self) -> CrossbarArray:
+        """The part that multiplies."""
+        return CrossbarArray(self)
+
+    def build_read_out(self) -> ReadOut:
+        """The part that reads a tile's sums."""
+        return ReadOut(self)
+
+    def build_update_rule(self) -> UpdateRule:
+        """The part that acts on the weights after a training step."""
+        return UpdateRule(self)
+
     def input_effects(self) -> list[nn.Module]:
         """What happens to an input after it was divided by its range."""
-        return [] if self.dac_bits is None else [Quantize(self.dac_bits)]
+        return self.build_coding().effects()
 
     def output_effects(self) -> list[nn.Module]:
         """What happens to the sums of a tile before they are scaled back and added up."""
-        effects: list[nn.Module] = []
-        if self.ir_drop:
-            effects.append(IRDrop(self.ir_drop))
-        if self.read_noise:
-            effects.append(ReadNoise(self.read_noise))
-        if self.out_noise:
-            effects.append(GaussianNoise(self.out_noise))
-        if self.out_bound is not None:
-            bound = self.out_bound
-            effects.append(Clamp(-bound, bound) if self.adc_bits is None else Quantize(self.adc_bits, bound))
-        return effects
+        return self.build_array().effects() + self.build_read_out().effects()

@@ -14,11 +14,22 @@ WIRE_LOSS = 0.35 * 5e-6  # the resistance of the wire between two rows in Ω, ti
 
 
 class ReadNoise(Elementwise):
-    """Short-term noise of the devices, summed down a column. The operand `power` is Σ |w|·x²."""
+    """Short-term noise of the devices, summed down a column. The operand `power` is Σ |w|·x², in a tile's units.
+
+    Args:
+        std: Standard deviation of one device's noise at full scale, in a tile's units.
+
+    Example:
+        >>> ann.hardware.ReadNoise(0.0175)(torch.ones(2), power=torch.zeros(2))
+        tensor([1., 1.])
+    """
 
     def __init__(self, std: float) -> None:
         super().__init__()
         self.std = std
+
+    def extra_repr(self) -> str:
+        return f"std={self.std}"
 
     def formula(self, x: Tensor, noise: Noise, power: Tensor) -> Tensor:
         # Fast convolution algorithms can round a sum of non-negative terms to just below zero.
@@ -26,14 +37,26 @@ class ReadNoise(Elementwise):
 
 
 class IRDrop(Elementwise):
-    """The signal that is lost along a column's wire, with `scale` times the standard resistance.
+    """The signal that is lost along a column's wire.
 
     For a tile of `rows` rows, the operand `load` is Σ |w|·|x|, and `exposed` is Σ w·x·`exposure(rows)`.
+
+    Args:
+        scale: The wire's resistance, as a multiple of 0.35 Ω between rows.
+
+    Example:
+        >>> sums = torch.tensor([512.0])  # every weight and input is 1
+        >>> exposed = ann.hardware.IRDrop.exposure(512, sums).sum()
+        >>> ann.hardware.IRDrop()(sums, load=sums, exposed=exposed, rows=512).round()
+        tensor([447.])
     """
 
     def __init__(self, scale: float = 1.0) -> None:
         super().__init__()
         self.scale = scale
+
+    def extra_repr(self) -> str:
+        return f"scale={self.scale}"
 
     def formula(self, x: Tensor, noise: Noise, load: Tensor, exposed: Tensor, rows: float) -> Tensor:
         a = load * (WIRE_LOSS * rows)
@@ -49,12 +72,16 @@ class IRDrop(Elementwise):
 class Normalize(Elementwise):
     """Into the tile's units. With `Rescale` after it the two factors cancel, so the gradient is spared both."""
 
+    only_scales = True
+
     def formula(self, x: Tensor, noise: Noise, unit: Tensor) -> Tensor:
         return straight_through(x / unit, x)
 
 
 class Rescale(Elementwise):
     """Back into the model's units, and on to the digital sum `total` if there is one."""
+
+    only_scales = True
 
     def formula(self, x: Tensor, noise: Noise, unit: Tensor, total: Tensor | None = None) -> Tensor:
         y = straight_through(x * unit, x)

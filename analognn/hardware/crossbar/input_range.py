@@ -16,8 +16,11 @@ from torch import Tensor, distributed, nn
 from analognn._torch_private import active_ddp, direct_apply, in_backward, is_plain_eager
 from analognn.graph import Product
 from analognn.hardware import after_step
+from analognn.hardware.crossbar.part import Part
 from analognn.hardware.functorch_support import on_plain_tensors
-from analognn.hardware.statistics import TINY, clipping_pressure, spread, wide
+from analognn.hardware.statistics import TINY, in_training, pooled_mean, spread, wide
+from analognn.kernels.ir.expr import Expr, where
+from analognn.kernels.reductions import Sums
 
 START = 3.0
 WARM_UP_STEPS, WARM_UP_SIGMAS = 100, 3.0
@@ -27,26 +30,54 @@ _FITS_ANY_DTYPE = 65504.0  # `new_full` raises where a product would overflow to
 KEPT = 2**16  # values that calibration holds: enough for an exact quantile of 1.3e9 inputs
 
 
-class InputRange(nn.Module):
-    """Until it is set, each input vector is its own range. Calibration or the first optimiser step sets it.
+class InputRange(Part):
+    """The value of a layer's input that the DAC's full scale stands for.
 
-    A forward only gathers statistics, and `limit` changes only after an optimiser's step. So a forward that
-    checkpointing runs again gives the same result.
+    Until it is set, each input vector is its own range. Calibration or the first optimiser step sets it. A forward only
+    gathers statistics, and `limit` changes only after a step. So checkpointing can repeat a forward exactly.
+
+    It is a part of a crossbar. To change it, subclass it, and return that from `Crossbar.build_range`.
+
+    Args:
+        chip: The `Crossbar` whose settings it follows, as `self.chip`.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> class Mine(ann.hardware.InputRange):
+        ...     def measure(self, x, product):  # leave some headroom
+        ...         return 1.2 * super().measure(x, product)
+        >>> class Chip(ann.hardware.Crossbar):
+        ...     def build_range(self):
+        ...         return Mine(self)
+        >>> y = ann.convert(model, Chip(), x)(x)
     """
 
     estimate: Tensor
     batches: Tensor
     steps: Tensor
 
-    def __init__(self, learns: bool) -> None:
-        super().__init__()
-        self.learns = learns  # apart from `requires_grad`, which unfreezing a whole network would turn on
-        self.limit = nn.Parameter(torch.tensor(START), requires_grad=learns)
+    def __init__(self, chip: Any) -> None:
+        super().__init__(chip)
+        # Only clipping pushes the range out. Without a DAC, decay would shrink it, and the noise with it, for free.
+        # This is kept apart from `requires_grad`, which unfreezing a whole network would turn on.
+        self.learns = chip.learn_range and chip.dac_bits is not None
+        self.limit = nn.Parameter(torch.tensor(START), requires_grad=self.learns)
         self.register_buffer("estimate", torch.tensor(START))
         self.register_buffer("batches", torch.tensor(0))
         self.register_buffer("steps", torch.tensor(0))
         self._steps = 0  # `steps` again, so that a training step need not wait for a GPU to read it
         self._largest: _Largest | None = None
+
+    def continuing(self, old: InputRange) -> InputRange:
+        """The range that follows `old` after `configure`. It has the same `limit`, which an optimiser may hold."""
+        if self.learns != old.learns:
+            old.learns = old.limit.requires_grad = self.learns
+        if type(self) is type(old):
+            old.chip = self.chip
+            return old
+        self.to(old.limit.device, old.limit.dtype).load_state_dict(old.state_dict(), strict=False)
+        self.limit = old.limit
+        return self
 
     def measure(self, x: Tensor, product: Product) -> Tensor:
         """The range for this call, without a gradient. It broadcasts against both the input and the result."""
@@ -55,34 +86,26 @@ class InputRange(nn.Module):
         elif self._steps < WARM_UP_STEPS and not in_backward():  # where checkpointing repeats a forward
             self._observe(x.detach(), product.sources)
         if self._steps:
-            return wide(self.limit.detach()).abs().clamp_min_(TINY)
+            limit = wide(self.limit.detach())
+            # On the CPU, a look at the value costs less than two tiny operations.
+            return limit if limit.is_cpu and is_plain_eager() and limit.item() >= TINY else limit.abs().clamp_min_(TINY)
         # An axis of zero length has no largest value, and only the batch can be one.
         magnitudes = x.detach().abs().nan_to_num_(0.0, 0.0)
         return wide(magnitudes.amax(tuple(range(product.channel_dim, 0)), keepdim=True)).clamp_min_(TINY)
 
-    def operands(self, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """`limit` if it wants a gradient, and the input if that gradient depends on it.
+    def learn(self, x: Tensor, driven: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
+        """`driven` and `matrix` as they are. The backward pass through them also gives `limit` its gradient.
 
         The warm-up overwrites `limit`, so its gradient is zero then. But it has one: DDP waits for it.
         """
         limit = self.limit
         if not (limit.requires_grad and torch.is_grad_enabled()):
-            return None, None
-        return limit, x.detach() if self.learns and self.is_warm else None
-
-    def learn(self, x: Tensor, clipped: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
-        """`clipped` and `matrix` as they are. The backward pass through them also gives `limit` its gradient."""
-        limit, raw = self.operands(x)
-        if limit is None:
-            return clipped, matrix
-        apply = _apply_directly if is_plain_eager() else _RangeGradient.apply
-        if raw is None and not clipped.requires_grad:  # spare a first layer the gradient of its input
-            return clipped, apply(matrix, limit, None)
-        return apply(clipped, limit, raw), matrix
-
-    @property
-    def is_warm(self) -> bool:
-        return self._steps >= WARM_UP_STEPS
+            return driven, matrix
+        raw = x.detach() if self.learns and self._steps >= WARM_UP_STEPS else None
+        apply = _apply_directly if is_plain_eager() else _TransformedRangeGradient.apply
+        if raw is None and not driven.requires_grad:  # spare a first layer the gradient of its input
+            return driven, apply(matrix, limit, None)
+        return apply(driven, limit, raw), matrix
 
     @property
     def calibrating(self) -> bool:
@@ -121,7 +144,7 @@ class InputRange(nn.Module):
             mean, count = estimate.item(), batches.item() + 1
             estimate.fill_(mean + (WARM_UP_SIGMAS * std - mean) / count)
             batches.fill_(count)
-        after_step.after_step(self, (*sources, self.limit), InputRange._warm_up, active_ddp())
+        after_step.subscribe(self, InputRange._warm_up, active_ddp(), (*sources, self.limit))
 
     def _warm_up(self, ddp: Any) -> None:
         for each in [self] if ddp is None else _agree(ddp):
@@ -140,27 +163,22 @@ class InputRange(nn.Module):
 
 
 def _agree(ddp: Any) -> list[InputRange]:
-    """Pool the ranks' estimates. One exchange covers all layers, because ranks may have run different ones."""
-    ranges = [m for m in ddp.modules() if isinstance(m, InputRange) and m.training and m._steps < WARM_UP_STEPS]
-    if ranges:
-        sums = torch.stack([torch.stack([wide(m.estimate) * m.batches, m.batches]) for m in ranges])
-        distributed.all_reduce(sums, group=ddp.process_group)
-        for each, (total, batches) in zip(ranges, sums, strict=True):
-            each.estimate.copy_(torch.where(batches > 0, total / batches, START))
-            each.batches.copy_((batches / ddp.process_group.size()).ceil())
+    """Pool the ranks' estimates."""
+    if ranges := [each for each in in_training(ddp, InputRange) if each._steps < WARM_UP_STEPS]:
+        estimates, batches = (torch.stack([getattr(each, name) for each in ranges]) for name in ("estimate", "batches"))
+        for each, mean, count in zip(ranges, *pooled_mean(wide(estimates) * batches, batches, ddp), strict=True):
+            each.estimate.copy_(torch.where(count > 0, mean, START))
+            each.batches.copy_((count / ddp.process_group.size()).ceil())
     return ranges
 
 
-def range_gradient(limit: Tensor, x: Tensor | None, grad: Tensor | None) -> Tensor:
+def range_gradient(limit: Tensor, x: Tensor | None, grad: Tensor) -> Tensor:
     """Clipped inputs that would rather grow widen the range, and a small decay narrows it. It is no derivative."""
-    if x is None or grad is None:
+    if x is None:
         return torch.zeros_like(limit)
     if torch.is_grad_enabled():
         limit, x, grad = limit.detach(), x.detach(), grad.detach()
-    return gradient_under(limit, x, *clipping_pressure(x, grad, limit))
-
-
-def gradient_under(limit: Tensor, x: Tensor, pressure: float | Tensor, count: float | Tensor) -> Tensor:
+    pressure, count = _clipping_pressure(wide(x), wide(grad), wide(limit))
     # The range is |limit|, so this has the right sign even if a large step took the parameter below zero.
     factor = pressure + DECAY * (count < DECAY_BELOW * x.numel())
     if isinstance(factor, float) and abs(value := limit.item() * factor) < _FITS_ANY_DTYPE:
@@ -168,21 +186,44 @@ def gradient_under(limit: Tensor, x: Tensor, pressure: float | Tensor, count: fl
     return limit * factor
 
 
+def _clipping_pressure(x: Tensor, grad: Tensor, limit: Tensor) -> tuple[float, float] | tuple[Tensor, Tensor]:
+    """The sum of the gradients that ask clipped inputs to grow (at most 0, and 0 if not finite), and how many clip."""
+    if (sums := _pressure_sums(x, grad, limit)) is not None:
+        return sums[0] if math.isfinite(sums[0]) else 0.0, sums[1]
+    clipped = x.abs() >= limit.abs()
+    outward = (grad * x.sign()).clamp_max(0)
+    return torch.where(clipped, outward, 0).sum().nan_to_num(0.0, 0.0, 0.0), clipped.sum()
+
+
+def _pressure(x: Expr, grad: Expr, limit: Expr) -> tuple[Expr, Expr]:
+    clipped = x.abs() >= limit.abs()
+    outward = where(x < 0, -grad, grad)
+    return where(clipped & ~(outward > 0), outward, 0), where(clipped, x.const(1), 0)
+
+
+_pressure_sums = Sums(_pressure)
+
+
 class _RangeGradient(torch.autograd.Function):
-    generate_vmap_rule = True
+    """The identity on `driven`, whose backward pass also gives `limit` its gradient."""
 
     @staticmethod
-    def forward(clipped: Tensor, limit: Tensor, x: Tensor | None) -> Tensor:
-        return clipped.view_as(clipped)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[1:])
+    def forward(ctx: Any, driven: Tensor, limit: Tensor, x: Tensor | None) -> Tensor:
+        ctx.save_for_backward(limit, x)
+        return driven.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         limit, x = ctx.saved_tensors
         return grad, range_gradient(limit, x, grad), None
+
+
+class _TransformedRangeGradient(_RangeGradient):
+    """The same in the form that torch.func needs, whose every call costs an inspection of the signature."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(lambda driven, limit, x: driven.view_as(driven))  # type: ignore[assignment]
+    setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:]))
 
 
 _apply_directly = direct_apply(_RangeGradient)

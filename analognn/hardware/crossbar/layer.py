@@ -1,212 +1,193 @@
-"""One layer on a crossbar.
+"""One layer on a crossbar, put together from its parts.
 
-Tensors stay in the model's units between the steps, and each chain of effects converts to the tile's units and back
+    x ─▶ range ─▶ input coding ─▶ array ─▶ read-out ─▶ digital sum ─▶ y
+                                    ▲
+              W ─▶ mapping ─▶ devices ◀─ update rule
+
+Tensors stay in the model's units between the parts, and each chain of effects converts to the tile's units and back
 inside its one loop. The backward pass is then the digital one, masked where a converter clipped.
 """
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from analognn.graph import Product
+from analognn.graph.introspect import ChipPoint
 from analognn.hardware import after_step
-from analognn.hardware.crossbar.effects import IRDrop, Magnitude, Normalize, ReadNoise, Rescale
-from analognn.hardware.crossbar.input_range import InputRange
-from analognn.hardware.crossbar.single_node import CrossbarPass
-from analognn.hardware.dense import dense_tiles, is_dense
+from analognn.hardware.analog_product import analog_product
+from analognn.hardware.crossbar.array import CrossbarArray
+from analognn.hardware.crossbar.effects import Normalize, Rescale
+from analognn.hardware.crossbar.mapping import WeightMapping
+from analognn.hardware.crossbar.programming import program_tiles
+from analognn.hardware.crossbar.read_out import ReadOut
+from analognn.hardware.crossbar.update_rule import UpdateRule
 from analognn.hardware.layer import ProgrammedLayer
-from analognn.hardware.statistics import peaks, spread
-from analognn.hardware.tiles import cut, feeds, parts, stacks, write_pairs
-from analognn.hardware.whole import WholeLayer
-from analognn.kernels import Chain, StraightThrough, noise_scope, straight_through
+from analognn.hardware.tiles import Tiles, cut
+from analognn.kernels import Chain, Elementwise, StraightThrough, straight_through
+from analognn.kernels.elementwise import operand_names
 from analognn.nn import GaussianNoise
 
 if TYPE_CHECKING:
     from analognn.hardware.crossbar import Crossbar
 
 
-class Weights(NamedTuple):
-    """The matrix as the chip holds it during one call."""
+class CrossbarLayer(ProgrammedLayer["Crossbar"]):
+    """Passes a call from part to part. It holds no physics of its own but the noise on the weights in training.
 
-    matrix: Tensor  # [outputs, rows], in the model's units
-    scales: Tensor  # [tiles down the rows, outputs]: the weight that a full-scale device stands for
+    The parts' effects are gathered in three chains, `inputs`, `weights` and `outputs`, each of which is one kernel.
+    A chain with nothing to do is None.
+    """
 
-
-class CrossbarLayer(ProgrammedLayer["Crossbar"], WholeLayer):
     saved: ClassVar[dict[str, torch.dtype]] = ProgrammedLayer.saved | {"trained": torch.bool}
 
     def __init__(self, hardware: Crossbar, product: Product) -> None:
         super().__init__(hardware, product)
         self.trained = False  # whether an optimiser has changed a weight that the model computes
-        self.range = InputRange(_learns_range(hardware))
-        self._assemble()
+        self.range = hardware.build_range()
+        self._build_chains()
+        self._build_parts()
 
-    def _assemble(self) -> None:
+    def _build_chains(self) -> None:
         chip = self.hardware
-        inputs, outputs = chip.input_effects(), chip.output_effects()
-        self.inputs = Chain(Normalize(), *inputs, Rescale()) if inputs else None
-        self.outputs = Chain(Normalize(), *outputs, Rescale()) if outputs else None
-        self.weights = (
-            StraightThrough(Normalize(), GaussianNoise(chip.train_noise), Rescale()) if chip.train_noise else None
+        noise = [GaussianNoise(chip.train_noise)] if chip.train_noise else []
+        self.inputs = _in_tile_units(Chain, chip.input_effects())
+        self.outputs = _in_tile_units(Chain, chip.output_effects())
+        self.weights = _in_tile_units(StraightThrough, noise)
+
+    def _build_parts(self) -> None:
+        chip = self.hardware
+        self.mapping, self.coding, self.array = chip.build_mapping(), chip.build_coding(), chip.build_array()
+        self.read_out, self.update_rule = chip.build_read_out(), chip.build_update_rule()
+        effects = (one for one in (self.outputs or nn.Identity()).modules() if isinstance(one, Elementwise))
+        self.needs = {name for effect in effects for name in operand_names(effect) or ()} & self.array.provides
+        # Work that would change nothing is skipped, but never that of a part which someone has swapped in.
+        exact = type(self.array) is CrossbarArray and type(self.read_out) is ReadOut
+        self._reads_tiles = self.outputs is not None or not exact
+        self._has_devices = (
+            bool(chip.device or chip.stuck_off or chip.stuck_on) or type(self.mapping) is not WeightMapping
         )
-        self._has_ir_drop = any(isinstance(effect, IRDrop) for effect in outputs)
-        self._has_read_noise = any(isinstance(effect, ReadNoise) for effect in outputs)
-        self.magnitude = Magnitude() if self._has_ir_drop or self._has_read_noise else None
+        self._updates = chip.clip_sigma is not None or type(self.update_rule) is not UpdateRule
         self.train(self.training)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "needs" not in state:  # format 1 had the chains, but no parts
+            del self.magnitude, self._has_ir_drop, self._has_read_noise
+            self.range.chip = self.hardware
+            self._build_parts()
+
+    def chip_points(self, product: Product) -> dict[str, ChipPoint]:
+        chip = self.hardware
+        devices = "" if self.training or chip.device is None else repr(chip.device)
+        return {
+            "inputs": ChipPoint(before=self.inputs),
+            "weights": ChipPoint(before=self.weights if self.training else None, note=devices),
+            "sums": ChipPoint(after=self.outputs, tensors=len(cut(product.rows, chip.rows))),
+        }
 
     def forward(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         if self.trained and product.parameter is None:
-            matrix = self._clipped(matrix)
-        span = self.range
-        if span.calibrating:
-            span.calibrate_on(x)
+            self.update_rule.after_step(updated := matrix.detach().clone())
+            matrix = straight_through(updated, matrix)
+        input_range = self.range
+        if input_range.calibrating:
+            input_range.calibrate_on(x)
             return product(x, matrix, bias)
-        if self.training and torch.is_grad_enabled():
-            if self.hardware.clip_sigma is not None:
-                after_step.after_step(self, product.sources, CrossbarLayer._clip, product)
-            if span.training and span.is_warm:
-                tensors = (x, matrix, span.limit) if bias is None else (x, matrix, span.limit, bias)
-                if (y := self._as_one_node(CrossbarPass, product, *tensors)) is not None:
-                    return y
-        sizes = cut(matrix.shape[1], self.hardware.rows)
-        dense = self.outputs is not None and is_dense(x, matrix, product)
-        held, scales = self._weights(matrix.detach() if dense else matrix, sizes, product)
+        if self.training and self._updates:
+            # Without gradients, only `hardware.step` can say that the weights have changed.
+            updated_by = product.sources if torch.is_grad_enabled() else ()
+            after_step.subscribe(self, CrossbarLayer._after_step, product, updated_by)
+        tiles = Tiles(product, cut(matrix.shape[1], self.hardware.rows))
+        matrix, held, scales = self._weights(matrix, tiles)
         product.report(held, bias)
-        limit = span.measure(x, product)
-        driven = x if self.inputs is None else self.inputs(x, unit=limit)
-        if dense:
-            sums = iter(dense_tiles(driven, matrix, *span.operands(x), held, sizes))
-        else:
-            driven, held = span.learn(x, driven, held)
-            if self.outputs is None:
-                return product(driven, held, bias)
-            sums = map(operator.call, feeds(driven, sizes, product), parts(held, sizes))
-        return self._read_out(sums, driven, limit, Weights(held, scales), bias, product)
-
-    def _weights(self, matrix: Tensor, sizes: tuple[int, ...], product: Product) -> Weights:
-        chip = self.hardware
-        if self.training:
-            return _scaled(matrix, sizes, self.weights)
-        if chip.device is None and not (chip.stuck_off or chip.stuck_on):
-            return _scaled(matrix, sizes, None)
-        held, scales = self.programmed(matrix, product)
-        tracked = matrix.requires_grad and torch.is_grad_enabled()
-        return Weights(straight_through(held, matrix) if tracked else held, scales)
-
-    def _read_out(
-        self, sums: Iterator[Tensor], x: Tensor, limit: Tensor, weights: Weights, bias: Tensor | None, product: Product
-    ) -> Tensor:
-        """Take each tile's sums through its converter, and add them up."""
-        outputs, scales = self.outputs, weights.scales
-        assert outputs is not None
-        total = bias if bias is None or len(product.shape) == 2 else product.per_output(bias)
-        analog = self.magnitude is not None
-        if analog:
-            sizes = cut(weights.matrix.shape[1], self.hardware.rows)
-            drives, tiles = self._drives(x.detach(), limit, sizes, product), parts(weights.matrix.detach(), sizes)
-        for index, scale in enumerate(scales):
-            operands = {"unit": limit * (scale if len(product.shape) == 2 else product.per_output(scale))}
-            if analog:
-                tile = (tiles[index] / scale[:, None]).to(weights.matrix.dtype)
-                operands |= self._column_sums(tile, *drives.pop(0))  # freed before the sums are taken
-            total = outputs(next(sums), total=total, **operands)
+        limit = input_range.measure(x, product)
+        driven = product.site("inputs")(x, limit, self.inputs, None, unit=limit)
+        driven, matrix = input_range.learn(x, driven, matrix)
+        total = bias
+        for drive, full_scale in self.coding.passes(driven, limit):
+            total = self._pass(drive, full_scale, matrix, held, scales, tiles, total)
         assert total is not None
         return total
 
-    def _drives(self, x: Tensor, limit: Tensor, sizes: tuple[int, ...], product: Product) -> list[Any]:
-        """For each tile, what multiplies x, |x| and x² by it, in the tile's units."""
-        assert self.magnitude is not None
-        size = self.magnitude(x, unit=limit)
-        signed = size.copysign(x) if self._has_ir_drop else size
-        square = size * size if self._has_read_noise else size
-        return list(zip(*(feeds(drive, sizes, product) for drive in (signed, size, square)), strict=True))
+    def _weights(self, matrix: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
+        """What gets the weights' gradient, the weights that the chip holds in this call, and their scales."""
+        held, noise, site = matrix.detach(), self.weights if self.training else None, tiles.product.site("weights")
+        if self.training or not self._has_devices:
+            scales = self.mapping.scales(held, tiles)
+        else:
+            held, scales = self.programmed(held, tiles.product)
+        # Unequal tiles draw their noise in two groups, which cannot share a kernel with a splice.
+        if noise is not None and not (site.is_open and tiles.sizes[0] == tiles.sizes[-1]):
+            held, noise = _noisy(noise, held, scales, tiles), None
+        if site.is_open:
+            unit = torch.cat([s[:, None].expand(-1, n) for s, n in zip(scales.T, tiles.sizes, strict=True)], 1)
+            matrix = site(straight_through(held, matrix), unit, noise, None, unit=unit)
+            held = matrix.detach()
+        return matrix, held, scales
 
-    def _column_sums(self, weights: Tensor, signed: Any, size: Any, square: Any) -> dict[str, Any]:
-        """The operands of IR drop and read noise. Both count as noise, so no gradient goes through them."""
-        magnitudes, rows = weights.abs(), weights.shape[1]
-        operands: dict[str, Any] = {}
-        if self._has_ir_drop:
-            exposed = signed((weights * IRDrop.exposure(rows, weights)).to(weights.dtype))
-            operands |= {"load": size(magnitudes), "exposed": exposed, "rows": float(rows)}
-        if self._has_read_noise:
-            operands["power"] = square(magnitudes)
-        return operands
+    def _pass(
+        self, x: Tensor, limit: Tensor, matrix: Tensor, held: Tensor, scales: Tensor, tiles: Tiles, total: Tensor | None
+    ) -> Tensor:
+        """Drive the array with `x`, and add each tile's reading to `total`."""
+        product, array, exact = tiles.product, self.array, None
+        if not self._reads_tiles and not (site := product.site("sums")).changes_values:
+            # One product, so that an ideal chip gives every bit of the digital layer.
+            whole, is_bias = Tiles(product, (product.rows,)), total is None or total.ndim == 1
+            (exact,) = analog_product(array, x, matrix, held, whole, total if is_bias else None)
+            exact = exact if total is None or is_bias else exact + total
+            if not site.is_open:
+                return exact
+        if total is not None and total.ndim == 1:
+            total = product.per_output(total)
+        operands = array.operands(self.needs, x, limit, held, scales, tiles) if self.needs else None
+        sums: list[Tensor] = []
+        for index, scale in enumerate(scales.unbind(1)):
+            given = {} if operands is None else next(operands)  # first, so that the drives are freed by now
+            sums = sums or list(analog_product(array, x, matrix, held, tiles))
+            convert = partial(self._convert, product.site("sums", index), limit * product.per_output(scale), given)
+            total = self.read_out.read(convert, sums.pop(0), total)
+        assert total is not None
+        return total if exact is None else straight_through(exact, total)
 
-    # Hardware-aware training
+    def _convert(
+        self, site: Any, unit: Tensor, operands: dict[str, Any], sums: Tensor, total: Tensor | None = None
+    ) -> Tensor:
+        if (outputs := self.outputs) is not None:
+            return site(sums, unit, None, outputs, unit=unit, total=total, **operands)
+        sums = site(sums, unit, None, None)
+        return sums if total is None else sums + total.to(sums.dtype)
 
-    def _bounds(self, weight: Tensor) -> tuple[Any, Any]:
-        """A weight with no spread, such as a constant start, is left alone: clipping would erase it."""
-        std, sigmas = spread(weight), self.hardware.clip_sigma or math.inf
-        if isinstance(std, Tensor):
-            bound = torch.where(std > 0, sigmas * std, math.inf).to(weight.dtype)
-            return -bound, bound
-        size = sigmas * std  # NaN if clipping was turned off and there is no spread
-        return (-size, size) if 0 < size < torch.finfo(weight.dtype).max else (-math.inf, math.inf)
+    def _after_step(self, product: Product) -> None:
+        if (parameter := product.parameter) is None:
+            self.trained = True  # it cannot be written, so from now on the rule acts on its way to the chip
+        elif parameter.requires_grad:
+            self.update_rule.after_step(product.storage.view(parameter))
 
-    def _clipped(self, matrix: Tensor) -> Tensor:
-        weight = matrix.detach()
-        return straight_through(weight.clamp(*self._bounds(weight)), matrix)
-
-    def _clip(self, product: Product) -> None:
-        parameter = product.parameter
-        if parameter is None:
-            self.trained = True  # it cannot be written, so from now on it is clipped on its way to the chip
-            return
-        weight = product.storage.view(parameter)
-        weight.clamp_(*self._bounds(weight))
-
-    # The programmed chip
-
-    def realise(self, matrix: Tensor, product: Product) -> Weights:
-        chip = self.hardware
-        sizes = cut(matrix.shape[1], chip.rows)
-        held, scales = torch.empty_like(matrix), _scaled(matrix, sizes, None).scales.contiguous()
-        for index, (tile, out) in enumerate(zip(parts(matrix, sizes), parts(held, sizes), strict=True)):
-            scale = scales[index, :, None]
-            target = tile / scale
-            now = self._written(target, index, self.age)
-            if chip.drift_compensation and self.age != self.earliest_age:
-                new = self._written(target, index, self.earliest_age)
-                scale *= self._strength(new, index, self.earliest_age) / self._strength(now, index, self.age)
-            out.copy_(now * scale)
-        return Weights(held, scales)
-
-    def _written(self, target: Tensor, index: int, age: float) -> Tensor:
-        chip = self.hardware
-        stuck = chip.stuck_off, chip.stuck_on
-        return write_pairs(target, chip.device, age, stuck, lambda name: self.key(f"tile {index}: {name}"))
-
-    def _strength(self, held: Tensor, index: int, age: float) -> Tensor:
-        """For each output, the mean magnitude that its tile reads out when the rows are driven one at a time."""
-        readings = held.T.contiguous()
-        if self.outputs is not None:
-            # With a single row driven, every sum down a column is one element.
-            operands = self._column_sums(held, torch.t, torch.t, torch.t)
-            with noise_scope(self.key(f"tile {index}: probe at {float(age)}")):
-                readings = self.outputs(readings, unit=held.new_ones(()), **operands)
-        parts = readings.abs().mean(0).split(cut(len(held), self.hardware.cols))
-        return torch.cat([part.mean().expand(len(part)) for part in parts]).clamp_min(1e-4)[:, None]
-
-    # Hooks
+    def realise(self, matrix: Tensor, product: Product) -> tuple[Tensor, Tensor]:
+        return program_tiles(self, matrix, Tiles(product, cut(matrix.shape[1], self.hardware.rows)))
 
     def configure(self, hardware: Crossbar) -> None:
         old = self.hardware
         super().configure(hardware)
         if type(hardware.device) is not type(old.device):
             self.age = self.earliest_age
-        if _learns_range(hardware) != self.range.learns:
-            self.range.learns = self.range.limit.requires_grad = _learns_range(hardware)
-        self._assemble()
+        self.range = hardware.build_range().continuing(self.range)
+        self._build_chains()
+        self._build_parts()
 
     def calibration(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return self.range.calibration()
+
+    @property
+    def has_input_range(self) -> bool | None:
+        return bool(self.range.steps) if self.inputs is not None or self.outputs is not None else None
 
     @property
     def earliest_age(self) -> float:
@@ -221,21 +202,14 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"], WholeLayer):
             self.hardware.device.check_age(seconds)
 
 
-def _learns_range(chip: Crossbar) -> bool:
-    """Only clipping pushes the range out. Without a DAC, decay would shrink it, and the noise with it, for free."""
-    return chip.learn_range and chip.dac_bits is not None
+def _in_tile_units(kind: type[Chain], effects: Sequence[nn.Module]) -> Chain | None:
+    return kind(Normalize(), *effects, Rescale()) if effects else None
 
 
-def _scaled(matrix: Tensor, sizes: tuple[int, ...], noise: nn.Module | None) -> Weights:
-    if len(sizes) == 1:
-        scale = peaks(matrix.detach())
-        return Weights(matrix if noise is None else noise(matrix, unit=scale), scale.T)
-    pieces = stacks(matrix, sizes)
-    scales = [peaks(piece.detach()) for piece in pieces]
-    if noise is not None:
-        matrix = _joined([noise(piece, unit=scale).flatten(1) for piece, scale in zip(pieces, scales, strict=True)])
-    return Weights(matrix, _joined(scales).squeeze(2).T)
-
-
-def _joined(pieces: list[Tensor]) -> Tensor:
+def _noisy(noise: Chain, matrix: Tensor, scales: Tensor, tiles: Tiles) -> Tensor:
+    if len(tiles.sizes) == 1:
+        return noise(matrix, unit=scales)
+    stacks = tiles.stacks(matrix)
+    units = scales[..., None].split([stack.shape[1] for stack in stacks], 1)
+    pieces = [noise(stack, unit=unit).flatten(1) for stack, unit in zip(stacks, units, strict=True)]
     return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from analognn.graph import Product
+from analognn.graph.introspect import ChipPoint
 from analognn.hardware.layer import ProgrammedLayer
 from analognn.hardware.photonics.detector import Receiver
-from analognn.kernels import straight_through
+from analognn.kernels import Elementwise, straight_through
 from analognn.precision import ReducePrecision
 
 R = TypeVar("R", bound=Receiver)
@@ -34,6 +35,11 @@ class PhotonicLayer(ProgrammedLayer[R]):
     def configure(self, hardware: R) -> None:
         super().configure(hardware)
         self.detector = hardware.detector()
+
+    def chip_points(self, product: Product) -> dict[str, ChipPoint]:
+        """They are only drawn: light is neither rounded on its way in, nor read out tile by tile."""
+        weights = nn.Sequential(*(part for part in (self.dac, self.jitter) if isinstance(part, Elementwise)))
+        return {"weights": ChipPoint(weights, tensors=0), "sums": ChipPoint(after=self.detector, tensors=0)}
 
     def controls(self, matrix: Tensor, product: Product) -> dict[str, Tensor]:
         """What the controller writes to the chip for this matrix."""
@@ -83,10 +89,27 @@ def converter(bits: int | None) -> nn.Module:
 
 
 def read_phases(net: nn.Module, only: Any = None) -> dict[str, dict[str, Tensor]]:
-    """The settings that put the trained weights on each photonic layer, by layer name.
+    """Read the settings that put the trained weights on each photonic layer.
 
     They are what a controller would write: rounded to its resolution, before any error of the chip and before `param`
-    splices. `MeshLayer.controls` and `RingLayer.controls` list the entries. `only` is a selector.
+    splices.
+
+    Args:
+        net: A network with layers on an `MZIMesh` or a `RingBank`.
+        only: Modules with their descendants, or the name of a layer. None means all.
+
+    Returns:
+        A dict of tensors for each layer, with phases and detunings in radians. `MeshLayer.controls` and
+        `RingLayer.controls` list the entries.
+
+    Raises:
+        ValueError: No such layer is found.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.RingBank(), x)
+        >>> ann.hardware.read_phases(net)["0"]["detuning"].shape
+        torch.Size([8, 4])
     """
     from analognn.graph import converted_layers
 

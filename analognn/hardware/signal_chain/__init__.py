@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from analognn.graph import Product
-from analognn.hardware.dense import tile_gradients
+from analognn.graph.introspect import ChipPoint
+from analognn.hardware.analog_product import Array, analog_product
 from analognn.hardware.description import Description, setting
 from analognn.hardware.layer import ChipLayer
 from analognn.hardware.signal_chain.gains import Gain, input_level, output_level, weight_level
-from analognn.hardware.whole import Pass, Saved, WholeLayer, like_sums
+from analognn.hardware.tiles import Tiles
 from analognn.kernels import Chain, Elementwise, Noise, StraightThrough
-from analognn.kernels.pinned import Unpinnable
 from analognn.nn import Clamp, GaussianNoise, LaplaceNoise, LpNorm, PoissonNoise, UniformNoise
 from analognn.precision import ReducePrecision, StochasticReducePrecision
 
@@ -28,6 +28,7 @@ Rounding = Literal["nearest", "stochastic"]
 NoiseKind = Literal["gaussian", "laplace", "uniform", "poisson"]
 Same = Literal["same"]
 
+_ARRAY = Array()
 _ROUNDINGS: dict[str, Callable[[int], nn.Module]] = {
     "nearest": ReducePrecision,
     "stochastic": StochasticReducePrecision,
@@ -42,13 +43,32 @@ _NOISES: dict[str, Callable[[float, int], nn.Module]] = {
 
 @dataclass(frozen=True)
 class SignalChain(Description):
-    """Normalise, round and add noise before each layer and on its weights; add noise, normalise and round after it.
+    """A chip on which every signal has few levels and some noise, with no particular device in mind.
 
-    Values are rounded to multiples of `1 / precision`, and `leakage` is the chance that noise moves one to another.
-    `autorange` adds gains, so that each signal fills [-1, 1], and makes the bias digital.
+    Inputs and weights are normalised, rounded and given noise. Outputs are given noise, normalised and rounded. None
+    leaves a step out.
 
-    `normalization`, `rounding` and `noise` hold for all three signals, unless a signal's own setting is not "same".
-    None leaves that step out.
+    Args:
+        precision: Values are rounded to multiples of `1 / precision`, so 16 gives 33 levels from -1 to 1.
+        leakage: The chance that noise moves a value to another level, from 0 to below 1. It sets the noise's size.
+        autorange: Adds gains, so that each signal fills [-1, 1], and makes the bias digital.
+        normalization: "clamp" to [-1, 1], or "l1" or "l2" for the norm of each sample. Append "_tensor" for the norm of
+            the whole tensor, and then "_max" to scale the largest magnitude to 1.
+        rounding: "nearest" or "stochastic".
+        noise: "gaussian", "laplace", "uniform" or "poisson".
+        input_normalization, input_rounding, input_noise: The same three for the input alone, unless they are "same".
+        weight_normalization, weight_rounding, weight_noise: For the weight and the bias alone.
+        output_normalization, output_rounding, output_noise: For the output alone.
+
+    Raises:
+        TypeError: A setting is of the wrong type.
+        ValueError: It is out of its limits, or needs another that is off.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> y = ann.convert(model, ann.hardware.SignalChain(precision=4), x)(x)
+        >>> torch.equal(4 * y, (4 * y).round())
+        True
     """
 
     precision: int | None = setting(16, off=None, at_least=1, below=2**31)
@@ -98,16 +118,20 @@ def _normalizer(name: str) -> nn.Module:
 
 
 class _ToUnitRange(Elementwise):
+    only_scales = True
+
     def formula(self, x: Tensor, noise: Noise, level: Tensor) -> Tensor:
         return x / level
 
 
 class _FromUnitRange(Elementwise):
+    only_scales = True
+
     def formula(self, x: Tensor, noise: Noise, level: Tensor, bias: Tensor | None = None) -> Tensor:
         return x * level if bias is None else x * level + bias
 
 
-class SignalChainLayer(ChipLayer[SignalChain], WholeLayer):
+class SignalChainLayer(ChipLayer[SignalChain]):
     """One layer. Each gain is undone in the kernel that applied it, so the product sees the trained units."""
 
     def __init__(self, hardware: SignalChain, product: Product) -> None:
@@ -130,53 +154,29 @@ class SignalChainLayer(ChipLayer[SignalChain], WholeLayer):
             stack.enter_context(self.output_gain.calibration())
             yield
 
+    @property
+    def has_input_range(self) -> bool | None:
+        return bool(self.input_gain.running > 0) if self.hardware.autorange else None
+
+    def chip_points(self, product: Product) -> dict[str, ChipPoint]:
+        point = partial(ChipPoint, scaled=self.hardware.autorange)
+        return {"inputs": point(self.inputs), "weights": point(self.weights), "sums": point(after=self.outputs)}
+
     def forward(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
-        if self.hardware.autorange:
-            return self._forward_with_gains(x, matrix, bias, product)
-        tensors = (x, matrix) if bias is None else (x, matrix, bias)
-        if (y := self._as_one_node(_Pass, product, *tensors)) is not None:
-            return y
-        weights = self.weights
-        x, matrix = self.inputs(x), weights(matrix)
-        if bias is not None:
+        gains, weights, site = self.hardware.autorange, self.weights, product.site("weights")
+        x = _through(product.site("inputs"), x, self.input_gain(x) if gains else None, self.inputs, None)
+        level = weight_level(matrix) if gains else None
+        if site.is_open or not isinstance(weights, StraightThrough):
+            matrix = held = _through(site, matrix, level, weights, None)
+        else:  # the product's node passes the gradient by, at no cost
+            held = _through(site, matrix.detach(), level, weights, None)
+        if bias is not None and not gains:
             bias = weights(bias)
-        product.report(matrix, bias)
-        return self.outputs(product(x, matrix, bias))
-
-    def _forward_with_gains(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
-        x = self.inputs(x, level=self.input_gain(x))
-        matrix = self.weights(matrix, level=weight_level(matrix))
-        product.report(matrix, bias)
-        y = product(x, matrix)
-        if bias is None:
-            return self.outputs(y, level=self.output_gain(y))
-        return self.outputs(y, level=self.output_gain(y), bias=product.per_output(bias))
-
-
-class _Pass(Pass):
-    def __init__(self, layer: SignalChainLayer, x: Tensor, matrix: Tensor, bias: Tensor | None = None) -> None:
-        super().__init__(layer, x)
-        self.weights, self.outputs = self.pin("weights", matrix), self.pin("outputs", like_sums(x, matrix))
-        self.biases = None if bias is None else self.pin("weights", bias)
-        self.wants_bias = bias is not None and bias.requires_grad
-        self.sizes, self.batch_axes = (matrix.shape[1],), tuple(range(x.ndim - 1))
-        if not self.weights.is_straight:
-            raise Unpinnable
-
-    def forward(self, product: Product, x: Tensor, matrix: Tensor, bias: Any = None) -> tuple[Tensor, Saved]:
-        driven, inside = self.inputs.forward(x)
-        held = self.weights.forward(matrix)[0]
-        if self.biases is not None:
-            bias = self.biases.forward(bias)[0]
         product.report(held, bias)
-        y, mask = self.outputs.forward(linear(driven, held, bias))
-        return y, (driven, held if self.wants_x else None, inside, mask)
+        (y,) = analog_product(_ARRAY, x, matrix, held, Tiles(product, matrix.shape[1:]), None if gains else bias)
+        digital = {"bias": product.per_output(bias)} if gains and bias is not None else {}
+        return _through(product.site("sums"), y, self.output_gain(y) if gains else None, None, self.outputs, **digital)
 
-    def backward(self, grad: Tensor, driven: Tensor, held: Tensor, inside: Tensor | None, mask: Any) -> Saved:
-        grad = self.outputs.backward(mask, grad)[0]
-        grad_x, grad_matrix, _ = tile_gradients((grad,), driven, held, self.sizes, self.wants_x, True)
-        if self.wants_x:
-            grad_x = self.inputs.backward(inside, grad_x)[0]
-        if self.biases is None:
-            return grad_x, grad_matrix
-        return grad_x, grad_matrix, grad.sum(self.batch_axes) if self.wants_bias else None
+
+def _through(site: Any, x: Tensor, level: Tensor | None, *effects: Chain | None, **operands: Tensor) -> Tensor:
+    return site(x, level, *effects, **operands) if level is None else site(x, level, *effects, level=level, **operands)

@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from analognn._torch_private import active_ddp, in_backward, is_plain_eager
 from analognn.hardware import after_step
 from analognn.hardware.functorch_support import on_plain_tensors
-from analognn.hardware.statistics import TINY, wide
+from analognn.hardware.statistics import TINY, in_training, pooled_mean, wide
 
 MOMENTUM = 0.1
 # In training, a gain lags its batch by at most this factor. Behind lagging gains that clip, a deep network does not
@@ -93,17 +93,15 @@ class Gain(nn.Module):
         informative = level.nan_to_num(0.0, 0.0) > 0
         moved = torch.where(running > 0, running.lerp(level, MOMENTUM), level)
         self.running.copy_(torch.where(informative, moved, running))
-        after_step.after_step(self, (), Gain._follow, active_ddp())
+        after_step.subscribe(self, Gain._follow, active_ddp())
 
     def _follow(self, ddp: Any) -> None:
         if ddp is None:
             self.held.copy_(self.running)
             return
-        # One exchange covers all layers, because ranks may have run different ones.
-        gains = [module for module in ddp.modules() if isinstance(module, Gain)]
-        levels = torch.stack([wide(gain.running) for gain in gains])
-        for gain, level in zip(gains, _mean_of_set(levels[None], ddp), strict=True):
-            if gain.training:
+        if gains := in_training(ddp, Gain):
+            levels = torch.stack([wide(gain.running) for gain in gains])
+            for gain, level in zip(gains, _mean_of_set(levels[None], ddp), strict=True):
                 gain._settle(level)
 
     def _settle(self, level: Tensor) -> None:
@@ -119,7 +117,4 @@ def _usable(level: Tensor) -> Tensor:
 
 def _mean_of_set(levels: Tensor, ddp: Any) -> Tensor:
     """The mean of the levels that are not 0, along the first axis and over all ranks."""
-    sums = torch.stack([levels.sum(0), (levels > 0).sum(0)])
-    if ddp is not None:
-        distributed.all_reduce(sums, group=ddp.process_group)
-    return sums[0] / sums[1].clamp_min(1)
+    return pooled_mean(levels.sum(0), (levels > 0).sum(0), ddp)[0]

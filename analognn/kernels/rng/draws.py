@@ -21,12 +21,46 @@ _LOOPS = {kind: Loop(FLOAT, (), (leaf("noise", FLOAT, (kind, 0)),), frozenset(),
 
 
 def normal(shape: Sequence[int], key: int, *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
-    """Standard normal noise that depends only on `key` and each element's row-major index."""
+    """Draw standard normal noise that depends only on a key and each element's row-major index.
+
+    Args:
+        shape: Of the result.
+        key: A whole number.
+        dtype: A floating-point type. None is torch's default.
+        device: Where the result is made. Every device draws the same numbers.
+
+    Returns:
+        The noise.
+
+    Raises:
+        TypeError: `key` is no whole number, or `dtype` is not floating-point.
+
+    Example:
+        >>> torch.equal(ann.kernels.normal((3,), 7), ann.kernels.normal((5,), 7)[:3])
+        True
+    """
     return _first_draw("normal", shape, key, dtype, device)
 
 
 def uniform(shape: Sequence[int], key: int, *, dtype: torch.dtype | None = None, device: Device = None) -> Tensor:
-    """Noise in the open interval (0, 1) that depends only on `key` and each element's row-major index."""
+    """Draw noise in the open interval (0, 1) that depends only on a key and each element's row-major index.
+
+    Args:
+        shape: Of the result.
+        key: A whole number.
+        dtype: A floating-point type. None is torch's default.
+        device: Where the result is made. Every device draws the same numbers.
+
+    Returns:
+        The noise.
+
+    Raises:
+        TypeError: `key` is no whole number, or `dtype` is not floating-point.
+
+    Example:
+        >>> torch.equal(ann.kernels.uniform((3,), 7), ann.kernels.uniform((5,), 7)[:3])
+        True
+    """
     return _first_draw("uniform", shape, key, dtype, device)
 
 
@@ -68,7 +102,15 @@ def _with_torch(kind: str, like: Tensor, key: int) -> Tensor:
 
 
 class Noise:
-    """A formula's source of noise. Each call of a method is an independent draw for every element."""
+    """A formula's source of noise. Each call of a method is an independent draw for every element.
+
+    Args:
+        like: The tensor whose shape and device the draws have.
+
+    Example:
+        >>> ann.kernels.Noise(torch.ones(2, 3)).normal().shape
+        torch.Size([2, 3])
+    """
 
     def __init__(self, like: Tensor) -> None:
         self._like = like

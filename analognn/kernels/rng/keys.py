@@ -14,7 +14,19 @@ _MASK = 2**64 - 1
 
 
 def derive(key: int, stream: int) -> int:
-    """The key of one of `key`'s independent streams, in [0, 2**63), so that it fits an int64 tensor."""
+    """Derive an independent noise key from another.
+
+    Args:
+        key: A whole number.
+        stream: A whole number that tells this use of the key from the others.
+
+    Returns:
+        A key in [0, 2**63), so that it fits an int64 tensor.
+
+    Example:
+        >>> ann.kernels.derive(7, 0) != ann.kernels.derive(7, 1)
+        True
+    """
     # The output function of SplitMix64. The key is scrambled before the stream joins it, so that neither small
     # keys nor nested derivations can trade one for the other.
     z = (key + 0x9E3779B97F4A7C15) * 0xD1342543DE82EF95 & _MASK
@@ -25,7 +37,17 @@ def derive(key: int, stream: int) -> int:
 
 
 def stream_id(name: str) -> int:
-    """A hash of `name` that is the same in every process."""
+    """Turn a name into a stream for `derive`.
+
+    Args:
+        name: Any text.
+
+    Returns:
+        A hash that is the same in every process.
+
+    Example:
+        >>> key = ann.kernels.derive(7, ann.kernels.stream_id("drift"))
+    """
     return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=8).digest(), "little") >> 1
 
 
@@ -37,7 +59,19 @@ def checked_key(key: int) -> int:
 
 
 class noise_scope:
-    """Within it, this thread's `next_key()` counts through the sub-keys of `key`."""
+    """Inside this context, this thread's effects and `next_key()` count through the sub-keys of one key.
+
+    Args:
+        key: A whole number.
+
+    Raises:
+        TypeError: `key` is no whole number.
+
+    Example:
+        >>> with ann.kernels.noise_scope(7):
+        ...     ann.kernels.next_key() == ann.kernels.derive(7, 0)
+        True
+    """
 
     __slots__ = ("_key", "_outer")
 
@@ -61,7 +95,14 @@ def take_key(scope: list[int] | None) -> int:
 
 
 def next_key() -> int:
-    """The scope's next sub-key or, outside any scope, a draw from torch's CPU generator."""
+    """Take a key for noise that should be fresh at each call, and yet follow `noise_key`.
+
+    Returns:
+        The enclosing scope's next sub-key or, outside any scope, a draw from torch's CPU generator.
+
+    Example:
+        >>> noise = ann.kernels.normal((3,), ann.kernels.next_key())
+    """
     if torch.compiler.is_dynamo_compiling():
         return _next_key_uncompiled()
     if local.tracing:

@@ -17,6 +17,11 @@ from analognn.kernels.runtime.unfused import ChainCall
 
 
 class ChainPlan:
+    """How a chain runs: its members, gathered into fused groups and single steps.
+
+    It is kept for as long as its `guards` hold, which notice a new child, a hook or another formula.
+    """
+
     def __init__(self, items: list[Item], guards: list[Guard]) -> None:
         self.items, self.guards = items, guards
         self.holds = compiled(guards)
@@ -43,7 +48,7 @@ def plan_of(module: Planned) -> ChainPlan:
     return plan
 
 
-def run_effects(x: Any, module: Planned, keys: Sequence[int] | None, operands: dict[str, Any]) -> Any:
+def run_effects(x: Any, module: Planned, keys: Sequence[int | None] | None, operands: dict[str, Any]) -> Any:
     if torch.compiler.is_dynamo_compiling():
         return _run_uncompiled(x, module, keys, operands)
     if has_torch_function_unary(x) and isinstance(x, Tensor):

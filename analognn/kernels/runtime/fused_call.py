@@ -21,19 +21,17 @@ _COPY_ELEMENTS = 1 << 16
 class FusedCall:
     """Whoever calls it again must know that the tensors are like those that it was made for."""
 
-    def __init__(self, fused_op: FusedOp, numbers: Sequence[float], tensors: Sequence[Tensor]) -> None:
-        self.fused_op, self.numbers = fused_op, numbers
+    def __init__(self, op: FusedOp, numbers: Sequence[float], tensors: Sequence[Tensor]) -> None:
+        self.op, self.numbers = op, numbers
         self._shapes = [tensor.shape for tensor in tensors]
-        self._sums = [
-            None if self._shapes[slot] == self._shapes[0] else self._shapes[slot] for slot in fused_op.targets
-        ]
+        self._sums = [None if self._shapes[slot] == self._shapes[0] else self._shapes[slot] for slot in op.targets]
         self._forward: Launch | None = None
         self._backward: tuple[Callable[..., bool], Launch] | None = None
         # What makes the output, where that needs no Function.
         self._allocate: Callable[[Tensor], Tensor] | None = None
-        if not fused_op.differentiable:
+        if not op.differentiable:
             self._allocate = empty_like
-        elif fused_op.identity and tensors[0].numel() <= _COPY_ELEMENTS:
+        elif op.identity and tensors[0].numel() <= _COPY_ELEMENTS:
             self._allocate = Tensor.clone
 
     @property
@@ -47,61 +45,37 @@ class FusedCall:
         (self._forward or self._first)((*tensors, y), self.numbers, keys)
         return y
 
-    def forward(self, keys: Sequence[int], tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """The output, and what `backward` needs. Autograd is not told."""
-        fused_op, x = self.fused_op, tensors[0]
-        y = empty_like(x)
-        saved = [empty_like(x, dtype=uint8)] if fused_op.masked else []
-        (self._forward or self._first)((*tensors, y, *saved), self.numbers, keys)
-        for slot in fused_op.saved:
-            saved.append(tensors[slot])
-        return y, saved
-
     def _first(self, tensors: Sequence[Tensor], numbers: Sequence[float], keys: Sequence[int]) -> None:
-        self._forward = self.fused_op.forward_kernel.run(tensors, numbers, keys)
+        self._forward = self.op.forward_kernel.run(tensors, numbers, keys)
         if self._forward is None:  # the keys are already taken, so the effects cannot start again
             count = len(self._shapes)
             with torch.no_grad():
-                values = reference.evaluate(self.fused_op.forward, tensors[:count], numbers, keys)
+                values = reference.evaluate(self.op.forward, tensors[:count], numbers, keys)
                 for output, value in zip(tensors[count:], values, strict=True):
                     output.detach().copy_(value)
 
-    def backward(self, keys: Sequence[int], saved: Sequence[Tensor], grad: Tensor) -> list[Tensor | None]:
-        """The gradient of each tensor."""
-        fused_op = self.fused_op
-        results: list[Tensor | None] = [None] * len(self._shapes)
-        for slot in fused_op.passed:
-            results[slot] = grad
-        if fused_op.targets:
-            inputs = list(saved)
-            inputs.insert(fused_op.grad_position, grad)
-            outputs = self._gradients(keys if fused_op.redraws else (), inputs, grad)
-            for index, slot in enumerate(fused_op.targets):
-                results[slot] = outputs[index]
-        return results
-
     def _gradients(self, keys: Sequence[int], inputs: list[Tensor], grad: Tensor) -> list[Tensor]:
-        fused_op, known = self.fused_op, self._backward
+        op, known = self.op, self._backward
         if known is not None and not known[0](*inputs):
             known = None
-        if not is_grad_enabled() and (known or (is_plain_eager() and _readable(inputs, grad, fused_op))):
+        if not is_grad_enabled() and (known or (is_plain_eager() and _readable(inputs, grad, op))):
             outputs = []
             for shape in self._sums:
                 outputs.append(empty_like(inputs[0], dtype=grad.dtype) if shape is None else grad.new_empty(shape))
             if known:
                 known[1](inputs + outputs, self.numbers, keys)
                 return outputs
-            if launch := fused_op.backward_kernel.run(inputs + outputs, self.numbers, keys):
+            if launch := op.backward_kernel.run(inputs + outputs, self.numbers, keys):
                 self._backward = lookalike_check(*inputs), launch
                 return outputs
-        values = zip(fused_op.targets, reference.evaluate(fused_op.backward, inputs, self.numbers, keys), strict=True)
+        values = zip(op.targets, reference.evaluate(op.backward, inputs, self.numbers, keys), strict=True)
         return [value.expand(grad.shape).sum_to_size(self._shapes[slot]) for slot, value in values]
 
 
-def _readable(inputs: list[Tensor], grad: Tensor, fused_op: FusedOp) -> bool:
+def _readable(inputs: list[Tensor], grad: Tensor, op: FusedOp) -> bool:
     """Saved-tensor hooks may have handed back anything."""
     for i, tensor in enumerate(inputs):
-        dtype = uint8 if fused_op.masked and i == 0 else fused_op.backward.dtype
+        dtype = uint8 if op.masked and i == 0 else op.backward.dtype
         if not is_plain(tensor) or tensor.dtype is not dtype or tensor.device != grad.device:
             return False
     return True
@@ -111,15 +85,26 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[FusedCall, Sequence[int]], *tensors: Tensor) -> Tensor:
         fused_call, keys = ctx.call = call
-        y, saved = fused_call.forward(keys, tensors)
-        if saved:
-            ctx.save_for_backward(*saved)
+        op, y = fused_call.op, empty_like(tensors[0])
+        mask = (empty_like(y, dtype=uint8),) if op.masked else ()
+        (fused_call._forward or fused_call._first)((*tensors, y, *mask), fused_call.numbers, keys)
+        ctx.save_for_backward(*mask, *map(tensors.__getitem__, op.saved))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         fused_call, keys = ctx.call
-        return None, *fused_call.backward(keys, ctx.saved_tensors, grad)
+        op = fused_call.op
+        results: list[Tensor | None] = [None] * len(fused_call._shapes)
+        for slot in op.passed:
+            results[slot] = grad
+        if op.targets:
+            inputs = [*ctx.saved_tensors]
+            inputs.insert(op.grad_position, grad)
+            outputs = fused_call._gradients(keys if op.redraws else (), inputs, grad)
+            for slot, output in zip(op.targets, outputs, strict=True):
+                results[slot] = output
+        return None, *results
 
 
 _apply = direct_apply(_Fused)

@@ -22,6 +22,12 @@ _MAX_VARIANTS = 8
 
 
 class FusedGroup:
+    """Neighbouring effects of a chain that can be one kernel.
+
+    Their formulas are traced under their present settings, which gives a `Variant`. The last few are kept. If a tensor
+    or a formula does not suit a kernel, the same formulas run one by one as torch operations.
+    """
+
     def __init__(self, items: list[Item]) -> None:
         self.items = items
         self.members = list(members_of(items))
@@ -66,8 +72,7 @@ class FusedGroup:
         """Observers are shown a rehearsal with the same noise, so that they cannot move the result by a last bit."""
         observers, scope, state = local.observers, local.scope, torch.get_rng_state()
         try:
-            local.scope = scope and list(scope)
-            y, rehearsal = x.detach(), call.copy()
+            y, rehearsal = x.detach(), call.rehearsal()
             with torch.no_grad():
                 for step in self.singly:
                     y = step.run(y, rehearsal)

@@ -23,6 +23,12 @@ class Kind(NamedTuple):
 
 
 class FusedOp:
+    """The forward and the backward loop of one expression. Groups with equal formulas share it.
+
+    It differentiates the expression for the tensors that want a gradient. Where the derivative only depends on a few
+    conditions, such as whether a value was clipped, the forward loop saves those as one byte for each element.
+    """
+
     def __init__(self, output: Expr, kinds: tuple[Kind, ...], numbers: int, keys: int, backend: str) -> None:
         dtype = output.dtype
         slots = [leaf("tensor", dtype, i) for i in range(len(kinds))]
@@ -45,7 +51,7 @@ class FusedOp:
         self.saved = [slot.value for slot in slots if slot in needed]
         # The first tensor sets a loop's order in memory, and should be one that lies as the input does.
         self.grad_position = int(self.masked) + int(slots[0] in needed)
-        inputs = [_MASK] * self.masked + [slots[i] for i in self.saved]
+        inputs = ([_MASK] if self.masked else []) + [slots[i] for i in self.saved]
         inputs.insert(self.grad_position, seed)
         self.redraws = any(node.op == "noise" for node in needed)
         self.backward = Loop(dtype, tuple(inputs), tuple(results), scalars, numbers, keys * self.redraws)

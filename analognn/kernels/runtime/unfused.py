@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -22,15 +23,16 @@ class ChainCall:
 
     __slots__ = ("found", "narrow", "operands", "scopes")
 
-    def __init__(self, operands: dict[str, Any], keys: Sequence[int] | None) -> None:
+    def __init__(self, operands: dict[str, Any], keys: Sequence[int | None] | None) -> None:
         self.operands = operands
-        self.scopes = None if keys is None else [[key if type(key) is int else checked_key(key), 0] for key in keys]
+        self.scopes = None if keys is None else [local.scope if key is None else [checked_key(key), 0] for key in keys]
         self.found: dict[Member, dict[str, Any]] = {}
         self.narrow: torch.dtype | None = None  # the dtype to return to, while computing in float32
 
-    def copy(self) -> ChainCall:
+    def rehearsal(self) -> ChainCall:
+        """A call that will draw the same noise as this one. It puts a copy of the enclosing scope in force."""
         other = ChainCall(self.operands, None)
-        other.scopes, other.found = self.scopes and [list(scope) for scope in self.scopes], dict(self.found)
+        (local.scope, other.scopes), other.found = copy.deepcopy((local.scope, self.scopes)), dict(self.found)
         return other
 
     def scope(self, member: Member) -> list[int] | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from analognn._torch_private import lookalike_check
+from analognn.kernels import context
 from analognn.kernels.backends.kernel import is_plain
 from analognn.kernels.context import backend_for, local
 from analognn.kernels.guards import Code, Source, all_hold
@@ -53,6 +54,12 @@ def _tensor_slots(
 
 
 class Variant:
+    """The joined expression of a group's formulas, under one choice of settings, dtype and operands.
+
+    From the second call with tensors of one layout, it writes a *shortcut*: a generated function that checks
+    everything which the launch depends on, and then launches.
+    """
+
     def __init__(
         self, items: list[Item], dtype: torch.dtype, signature: Signature, traces: list[TracedFormula]
     ) -> None:
@@ -83,8 +90,8 @@ class Variant:
         kinds = [
             Kind(recording and t.requires_grad, i > 0 and not t.ndim, t.shape == x.shape) for i, t in enumerate(given)
         ]
-        fused_op = fused_op_for(self.output, tuple(kinds), len(self.numbers), self.keys, backend_for(x.device))
-        return fused_op.forward_kernel.obstacle or FusedCall(fused_op, self.numbers, given)
+        op = fused_op_for(self.output, tuple(kinds), len(self.numbers), self.keys, backend_for(x.device))
+        return op.forward_kernel.obstacle or FusedCall(op, self.numbers, given)
 
     def launch(self, x: Tensor, call: ChainCall, operands: Sequence[dict[str, Any]]) -> Tensor | str:
         """The result, or the reason why the kernel cannot take these tensors."""
@@ -110,9 +117,8 @@ class Variant:
                 self.shortcuts.clear()
             self.shortcuts[size] = []
         elif (alike := lookalike_check(*given))(*given):
-            self.shortcuts[size] = [self._shortcut(call, given, alike, fused_call), *self.shortcuts[size]][
-                :_MAX_LAYOUTS
-            ]
+            shortcut = self._shortcut(call, given, alike, fused_call)
+            self.shortcuts[size] = [shortcut, *self.shortcuts[size]][:_MAX_LAYOUTS]
 
     def _shortcut(
         self, call: ChainCall, given: list[Tensor], alike: Callable[..., bool], fused_call: FusedCall
@@ -132,7 +138,7 @@ class Variant:
         slots = [f"t{slot}" for slot in range(len(given))]
         tests = [f"{code.name(alike)}({', '.join(slots)})"]
         tests.append(f"{code.name(torch.is_grad_enabled)}() is {torch.is_grad_enabled()}")
-        tests.append(f"{code.name(backend_for)}({code.name(given[0].device)}) == {fused_call.fused_op.backend!r}")
+        tests.append(f"{code.name(context)}.chosen == {context.chosen!r}")
         for store, values in named.items():
             tests += [f"len({store}) == {len(values)}", *(f"{name!r} in {store}" for name in values)]
         for store, operands in zip(stores, self.signature, strict=True):

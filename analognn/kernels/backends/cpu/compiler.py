@@ -9,17 +9,18 @@ from typing import Any
 import llvmlite.binding as llvm
 import numba
 
-from analognn.kernels.backends.cpu import intrinsics, routines
+from analognn.kernels.backends.cpu import intrinsics
 from analognn.kernels.backends.cpu.driver import make_driver
 from analognn.kernels.backends.cpu.native import ENTRY, target_machine
+from analognn.kernels.backends.cpu.row_peaks import make_row_peaks
 
 
 def compile_driver(real: str) -> bytes:
     return _object_code(make_driver(getattr(numba, real)), 1)
 
 
-def compile_routine(name: str, real: str) -> bytes:
-    return _object_code(getattr(routines, name)(getattr(numba, real)), 1)
+def compile_row_peaks(real: str) -> bytes:
+    return _object_code(make_row_peaks(getattr(numba, real)), 1)
 
 
 def compile_body(source: str) -> bytes:

@@ -92,20 +92,6 @@ def accumulate(typing: Any, total: Any, x: Any) -> Any:
     return float64(float64, float64), lambda context, builder, signature, args: builder.fadd(*args, flags=["reassoc"])
 
 
-@intrinsic
-def prefetch(typing: Any, address: Any) -> Any:
-    """Start to read a line of memory into the caches. An address that leads nowhere does no harm."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        byte, number = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [byte, number, number, number])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(args[0], byte), number(0), number(3), number(1)])
-        return context.get_dummy_value()
-
-    return types.none(int64), emit
-
-
 def _function(name: str, arity: int) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = args[0].type

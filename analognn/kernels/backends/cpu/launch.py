@@ -22,6 +22,7 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 # Below this many operations (about 10 microseconds' worth), waking other threads costs more than it saves.
 _PARALLEL_OPERATIONS = 500_000
 _MEMORY_OPERATIONS = 10  # what moving an element costs, in the same unit
+_PARALLEL_PEAKS = 1 << 16  # elements
 
 
 @functools.cache
@@ -46,19 +47,21 @@ def _compiler() -> Any:
     return compiler
 
 
-class Routine:
-    """A compiled function of `routines.py`."""
+def row_peaks(dtype: torch.dtype) -> Callable[[Tensor, Tensor, float], None]:
+    """A function that writes the largest magnitude of each row of a contiguous tensor, or a least value, to another."""
+    real, pack = TYPES[dtype], struct.Struct("6qd").pack
+    address = native.address_of(f"row peaks {real}", lambda: _compiler().compile_row_peaks(real))
+    run = _Entry(address)
 
-    def __init__(self, name: str, dtype: torch.dtype) -> None:
-        real = TYPES[dtype]
-        self._address = native.address_of(f"{name} {real}", lambda: _compiler().compile_routine(name, real))
-        self._run = _Entry(self._address)
-
-    def __call__(self, pack: Callable[..., bytes], large: bool, *arguments: float) -> None:
-        if large and not context.forked and (threads := torch.get_num_threads()) > 1 and (openmp := _openmp()):
-            openmp[0](self._address, pack(*openmp[1:], *arguments), threads, 0)
+    def launch(x: Tensor, peaks: Tensor, least: float) -> None:
+        arguments = peaks.numel(), x.shape[-1], _address(x), _address(peaks), least
+        large = x.numel() >= _PARALLEL_PEAKS and not context.forked
+        if large and (threads := torch.get_num_threads()) > 1 and (openmp := _openmp()):
+            openmp[0](address, pack(*openmp[1:], *arguments), threads, 0)
         else:
-            self._run(pack(0, 0, *arguments))
+            run(pack(0, 0, *arguments))
+
+    return launch
 
 
 def build(loop: Loop) -> Prepare:

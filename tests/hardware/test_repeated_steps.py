@@ -1,10 +1,14 @@
-"""A small dense layer runs as one autograd node from its third call on. Nothing may tell that from its `forward`."""
+"""A layer that has made the same call again and again launches its kernels by shortcuts.
+
+Each story here is told twice: with those and without them. Every bit must be the same.
+"""
 
 import contextlib
 import copy
 import gc
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +16,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import analognn as ann
-from analognn.hardware import Crossbar, SignalChain, whole
-from analognn.hardware.crossbar.input_range import DECAY, gradient_under
+from analognn.hardware import Crossbar, SignalChain
+from analognn.hardware.crossbar.input_range import DECAY, range_gradient
 from analognn.kernels import Chain, observe, use_backend
+from analognn.kernels.runtime.variant import Variant
 
 CHAIN = SignalChain()
 CROSSBAR = Crossbar(read_noise=0, ir_drop=0, rows=8)
@@ -52,21 +57,10 @@ def train(net, steps, batch=data, call=None):
     return seen
 
 
-@pytest.fixture
-def compare(monkeypatch):
-    """Runs a story with and without the single node, checks every bit, and returns how often the node ran."""
-
-    def run(story):
-        calls, apply = [], whole._apply
-        with monkeypatch.context() as patch:
-            patch.setattr(whole, "_apply", lambda *args: calls.append(1) or apply(*args))
-            actual = story()
-        with monkeypatch.context() as patch:
-            patch.setattr(whole.WholeLayer, "_as_one_node", lambda *args: None)
-            torch.testing.assert_close(actual, story(), rtol=0, atol=0, equal_nan=True)
-        return len(calls)
-
-    return run
+def compare(story):
+    actual = story()
+    with mock.patch.object(Variant, "_remember"):
+        torch.testing.assert_close(actual, story(), rtol=0, atol=0, equal_nan=True)
 
 
 @both_chips
@@ -80,42 +74,41 @@ def compare(monkeypatch):
         (True, torch.float64, "static", (4, 9), True),
     ],
 )
-def test_training_gives_the_same_bits(compare, chip, bias, dtype, engine, shape, wants_x):
+def test_training_gives_the_same(chip, bias, dtype, engine, shape, wants_x):
     def batch(step):
         return data(step, shape, dtype).requires_grad_(wants_x)
 
-    assert compare(lambda: train(network(chip, bias, dtype, engine), 6, batch)) == 8
+    compare(lambda: train(network(chip, bias, dtype, engine), 6, batch))
 
 
 @pytest.mark.parametrize(
-    ("chip", "calls"),
+    "chip",
     [
-        (SignalChain(rounding="stochastic", noise="laplace"), 6),
-        (SignalChain(normalization=None, leakage=0), 6),
-        (SignalChain(normalization="l2"), 0),
-        (SignalChain(precision=None, leakage=0, normalization=None), 0),
-        (SignalChain(autorange=True), 0),
-        (Crossbar(read_noise=0, ir_drop=0, learn_range=False, clip_sigma=None), 6),
-        (Crossbar(read_noise=0, ir_drop=0, out_bound=0.5, dac_bits=3), 6),
-        (Crossbar(read_noise=0, ir_drop=0, rows=5), 0),  # unequal tiles
-        (Crossbar(read_noise=0, ir_drop=0, train_noise=0), 0),
-        (Crossbar(), 0),
+        SignalChain(rounding="stochastic", noise="laplace"),
+        SignalChain(normalization=None, leakage=0),
+        SignalChain(normalization="l2"),
+        SignalChain(precision=None, leakage=0, normalization=None),
+        SignalChain(autorange=True),
+        Crossbar(read_noise=0, ir_drop=0, learn_range=False, clip_sigma=None),
+        Crossbar(read_noise=0, ir_drop=0, out_bound=0.5, dac_bits=3),
+        Crossbar(read_noise=0, ir_drop=0, rows=5),  # unequal tiles
+        Crossbar(read_noise=0, ir_drop=0, train_noise=0),
+        Crossbar(),
     ],
     ids=repr,
 )
-def test_other_settings_give_the_same_bits(compare, chip, calls):
-    assert compare(lambda: train(network(chip), 5)) == calls
+def test_other_settings_give_the_same(chip):
+    compare(lambda: train(network(chip), 5))
 
 
-def test_the_signal_chain_is_one_node_on_triton_too(compare):
+def test_the_signal_chain_trains_on_triton_too():
     pytest.importorskip("triton")
     with use_backend("triton"):
-        assert compare(lambda: train(network(CHAIN), 3)) == 2
+        compare(lambda: train(network(CHAIN), 3))
 
 
 @pytest.mark.parametrize("clipped", [3, 3000], ids=["few", "many"])
 def test_a_first_layers_range_has_the_gradient_of_a_later_ones(clipped):
-    """Where few inputs clip, a first layer takes its input's gradient at those alone."""
     x, grads = data(1, (400,)).clamp(-1, 1), []
     x.view(-1)[torch.randperm(x.numel())[:clipped]] *= 1e3
     for wants_x in (False, True):
@@ -126,17 +119,12 @@ def test_a_first_layers_range_has_the_gradient_of_a_later_ones(clipped):
     torch.testing.assert_close(*grads)
 
 
-@pytest.mark.parametrize("pressure", [-0.5, -1e6, -1e39])
+@pytest.mark.parametrize("pressure", [-0.5, -3e4, -3e38])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_the_ranges_gradient_overflows_as_a_product_does(pressure, dtype):
-    limit = torch.tensor(2.0, dtype=dtype)
-    torch.testing.assert_close(gradient_under(limit, torch.zeros(100), pressure, 1.0), limit * (pressure + DECAY))
-
-
-@pytest.mark.parametrize(("batch", "name"), [(2**20 // 24, "_WholeBackward"), (2**20 // 24 + 1, "_FusedBackward")])
-def test_only_a_small_layer_is_one_node(batch, name):
-    net, x = ann.convert(nn.Linear(24, 2), CHAIN, data(0)), data(0, (batch,))
-    assert [net(x) for _ in range(3)][-1].grad_fn.name() == name
+    limit, x, grad = torch.tensor(3.0, dtype=dtype), torch.zeros(100), torch.zeros(100)
+    x[0], grad[0] = 5, pressure
+    torch.testing.assert_close(range_gradient(limit, x, grad), limit * (pressure + DECAY))
 
 
 def noise_of(chain):
@@ -180,8 +168,7 @@ CHANGES = {
 
 @both_chips
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_change_acts_at_the_next_call(compare, monkeypatch, chip, change):
-    monkeypatch.setattr(whole, "_PAUSE", 1)  # so that new passes are made after the change, too
+def test_a_change_acts_at_the_next_call(chip, change):
 
     def story(make=CHANGES[change]):
         net = network(chip)
@@ -190,12 +177,12 @@ def test_a_change_acts_at_the_next_call(compare, monkeypatch, chip, change):
         with made if isinstance(made, contextlib.AbstractContextManager) else contextlib.nullcontext():
             return train(net, 4)
 
-    assert compare(story) >= 8
+    compare(story)
     with pytest.raises(AssertionError):
         torch.testing.assert_close(story(), story(lambda net: None))
 
 
-def test_a_crossbar_leaves_training_and_its_range_freezes(compare):
+def test_a_crossbar_leaves_training_and_its_range_freezes():
     def story():
         net = network(CROSSBAR)
         seen = train(net, 4) + train(net.eval(), 3) + train(net.train(), 2)
@@ -203,11 +190,11 @@ def test_a_crossbar_leaves_training_and_its_range_freezes(compare):
         layers(net)[1].range.learns = False
         return seen + train(net, 2)
 
-    assert compare(story) == 8
+    compare(story)
 
 
 @both_chips
-def test_observers_function_modes_and_the_torch_back_end_see_inside(compare, chip):
+def test_observers_function_modes_and_the_torch_back_end_see_inside(chip):
     class Counting(torch.overrides.TorchFunctionMode):
         def __init__(self):
             super().__init__()
@@ -227,12 +214,12 @@ def test_observers_function_modes_and_the_torch_back_end_see_inside(compare, chi
         with use_backend("torch"):
             return effects, mode.names.count("run_effects"), train(net, 2)
 
-    assert compare(story) == 4
+    compare(story)
 
 
 @both_chips
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_repeats_the_call(compare, chip, reentrant):
+def test_checkpointing_repeats_the_call(chip, reentrant):
     def story():
         net = network(chip)
         seen = train(net, 4, lambda step: data(step).requires_grad_())
@@ -240,39 +227,22 @@ def test_checkpointing_repeats_the_call(compare, chip, reentrant):
             net, 3, lambda step: data(step).requires_grad_(), lambda net, x: checkpoint(net, x, use_reentrant=reentrant)
         )
 
-    assert compare(story) == 4 + 6 * reentrant
+    compare(story)
 
 
 @both_chips
-def test_second_and_batched_derivatives(monkeypatch, chip):
-    def story():
-        net, x = network(chip, dtype=torch.float64), data(1, dtype=torch.float64).requires_grad_()
-        wrt = [x, *net.source.parameters()]
-        y = [net(x) for _ in range(3)][-1]
-        batched = torch.autograd.grad(y, wrt, torch.randn(3, *y.shape).double(), True, is_grads_batched=True)
-        first = torch.autograd.grad(y.sin().sum(), wrt, create_graph=True)
-        second = torch.autograd.grad(sum(grad.square().sum() for grad in first), wrt)
-        return y.grad_fn.name(), (batched, first, second)
-
-    name, actual = story()
-    monkeypatch.setattr(whole.WholeLayer, "_as_one_node", lambda *args: None)
-    assert name == "_WholeBackward" and all(grad.any() for grad in actual[2])
-    torch.testing.assert_close(actual, story()[1])
-
-
-@both_chips
-def test_several_calls_before_one_backward_pass_and_nan(compare, chip):
+def test_several_calls_before_one_backward_pass_and_nan(chip):
     def story():
         net, poisoned = network(chip), data(9)
         poisoned[2, 3] = torch.nan
         seen = train(net, 3, call=lambda net, x: net(x) * net(2 * x) + net(-x).relu_())
         return seen + train(net, 2, lambda step: poisoned)
 
-    assert compare(story) == 18
+    compare(story)
 
 
 @both_chips
-def test_a_backward_rule_is_told_the_noisy_weights(compare, chip):
+def test_a_backward_rule_is_told_the_noisy_weights(chip):
     def story():
         net, seen = network(chip), []
 
@@ -283,11 +253,11 @@ def test_a_backward_rule_is_told_the_noisy_weights(compare, chip):
         net.set_backward("2", rule)
         return train(net, 5), seen
 
-    assert compare(story) >= 3
+    compare(story)
 
 
 @both_chips
-def test_copies_leave_the_passes_behind_and_a_dropped_network_is_freed(compare, chip):
+def test_copies_leave_the_shortcuts_behind_and_a_dropped_network_is_freed(chip):
     def story():
         net = network(chip)
         train(net, 4)
@@ -299,14 +269,4 @@ def test_copies_leave_the_passes_behind_and_a_dropped_network_is_freed(compare, 
         assert gone() is None
         return [train(other, 3) for other in copies]
 
-    assert compare(story) == 8
-
-
-def test_a_setting_that_changes_at_every_step_is_seldom_built_in(monkeypatch):
-    made, make = [], whole._made
-    monkeypatch.setattr(whole, "_made", lambda *args: made.append(1) or make(*args))
-    net = network(CHAIN)
-    for step in range(50):
-        noise_of(layers(net)[0].outputs).std = 1 / (step + 1)
-        net(data(0))
-    assert len(made) == 2  # one for each layer
+    compare(story)

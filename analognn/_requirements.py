@@ -1,6 +1,6 @@
 """What a setting may be: a number's limits, or a few choices.
 
-Effects, the descriptions of hardware and experiment files all state their settings with these rules, and word their
+Effects, the descriptions of hardware and experiment files all state their settings with these, and word their
 errors from them. Importing this costs nothing, so a bad experiment file is refused without waiting for torch.
 """
 
@@ -16,7 +16,7 @@ _WORDS = {"at_least": "at least", "above": "greater than", "at_most": "at most",
 
 
 @dataclass(frozen=True)
-class Rule:
+class Requirement:
     """`holds(value)` says whether a value is allowed. `wanted` describes the allowed ones, to follow "must be"."""
 
     wanted: str
@@ -27,7 +27,7 @@ class Rule:
             raise ValueError(f"{label} must be {self.wanted}, not {value!r}.")
 
 
-def within(*, finite: bool = True, **sides: float | None) -> Rule:
+def within(*, finite: bool = True, **sides: float | None) -> Requirement:
     """A number's limits: `at_least`, `above`, `at_most` and `below`. NaN is never within them.
 
     For a tensor, `holds` gives a mask.
@@ -38,10 +38,10 @@ def within(*, finite: bool = True, **sides: float | None) -> Rule:
         usable = abs(value) < math.inf if finite else value == value
         return reduce(and_, (_TESTS[side](value, limit) for side, limit in limits.items()), usable)
 
-    return Rule(" and ".join(f"{_WORDS[side]} {limit:.10g}" for side, limit in limits.items()), holds)
+    return Requirement(" and ".join(f"{_WORDS[side]} {limit:.10g}" for side, limit in limits.items()), holds)
 
 
-def one_of(*options: Any) -> Rule:
+def one_of(*options: Any) -> Requirement:
     """A few choices. The type counts too, so that 1 is not taken for True."""
     typed = [(type(option), option) for option in options]
-    return Rule(" or ".join(map(repr, options)), lambda value: (type(value), value) in typed)
+    return Requirement(" or ".join(map(repr, options)), lambda value: (type(value), value) in typed)

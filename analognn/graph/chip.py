@@ -1,0 +1,62 @@
+"""What a chip's layer and the network round it tell each other, beside the product itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor, nn
+
+
+class ChipPoint(NamedTuple):
+    """One point of a layer that `on_chip` can name, as the layer's `chip_points` gives it."""
+
+    before: nn.Module | None = None  # the chip's effects that lead up to it
+    after: nn.Module | None = None  # and those that follow it
+    tensors: int = 1  # one for each tile that has its own; with 0 it is only drawn
+    scaled: bool = True  # whether the layer gives its site a scale
+    note: str = ""  # what holds the tensor there, for the drawings
+
+
+class ChipSite:
+    """One tensor's way through a point of a chip. This base class serves a point that nothing edits or reads."""
+
+    is_open = False  # whether anything is spliced there, or an analysis reads it
+    changes_values = False  # whether anything is spliced into the forward pass
+
+    def __call__(
+        self, x: Tensor, scale: Tensor | None, before: nn.Module | None, after: nn.Module | None, /, **operands: Any
+    ) -> Tensor:
+        """Take `x` through the chip's effects `before` the point, or those `after` it, which get the `operands`.
+
+        `x` and the result are in the model's units. A splice sees them divided by `scale`, if that is not None.
+        """
+        effects = after if before is None else before
+        return x if effects is None else effects(x, **operands)
+
+
+class Host(Protocol):
+    """The call of a network in which a chip's layer is running."""
+
+    parameters: Callable[[], Iterable[Tensor]]  # of the whole network
+
+    def site(self, point: str, tile: int) -> ChipSite: ...
+
+
+CLOSED = ChipSite()
+current_host: ContextVar[Host | None] = ContextVar("host", default=None)
+
+
+@dataclass
+class ChipState:
+    """What has been done to all layers of one conversion. A layer that is built later is given the same."""
+
+    settings: dict[tuple[Any, str], Any] = field(default_factory=dict)  # by selection (None for all) and name
+    seed: int | None = None
+    age: float | None = None  # None for a new chip
+    calibrated: bool = False
+    calibration: ExitStack[Any] | None = None  # open while `calibrate` runs its batches
+    loaded: frozenset[str] = frozenset()  # layers that have yet to run, whose seed and age came from a checkpoint

@@ -1,0 +1,90 @@
+"""One weight matrix on a chip, as the network sees it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from analognn._wording import quoted
+from analognn.graph.chip import ChipPoint, ChipState
+from analognn.graph.edit.sites import Edge, ResolvedSite
+from analognn.graph.errors import GraphError, warn
+from analognn.graph.product import Hardware, Product
+from analognn.graph.recording.trace import Frame
+from analognn.graph.runtime.run_state import RunState
+from analognn.kernels import derive, stream_id
+
+
+@dataclass(eq=False)
+class MappedLayer:
+    """Ties a product of the model to the module that a chip has built for it.
+
+    `module` holds the physics. This gives it a stream of noise, finds its `on_chip` sites, and hands it the state of
+    its conversion. A hook of `hardware.ChipLayer` that the module lacks is passed by.
+    """
+
+    name: str
+    path: str
+    hardware: Hardware
+    module: nn.Module
+    product: Product
+    enabled: bool = True  # False runs it digitally, to measure what the chip costs
+    late: bool = False  # it was built after `convert`, so a checkpoint of the same conversion may lack it
+    ranged_with: ChipState | None = None  # set while the layer is expected to have a range, until its next call
+
+    def __post_init__(self) -> None:
+        self._stream = stream_id(f"hardware:{self.name}")
+
+    def run(self, run: RunState, x: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> Tensor:
+        matrix = product.to_matrix(weight)
+        if product.storage.owner is None:
+            product.storage.computed = weight.detach()
+        if not self.enabled:
+            return product(x, matrix, bias)
+        if self.ranged_with is not None:
+            self._check_range(self.ranged_with)
+        use = run.uses[self] = run.uses.get(self, 0) + 1
+        with run.noise_scope(self._stream if use == 1 else derive(self._stream, use)):
+            return self.module(x, matrix, bias, product)
+
+    @property
+    def has_range(self) -> bool | None:
+        """None if its chip needs none."""
+        return getattr(self.module, "has_input_range", None)
+
+    def _check_range(self, state: ChipState) -> None:
+        # Training gives a layer its range at the next step, but whoever has calibrated means the ranges to be set.
+        if state.calibration is None and (state.calibrated or not self.module.training):
+            self.ranged_with = None
+            if self.has_range is False:
+                warn(
+                    f'"{self.name}" has no input range, since no signal reached it when the others got theirs. It '
+                    "scales each input to fit, which a chip cannot do. Call calibrate with batches that reach it."
+                )
+
+    def take_state(self, state: ChipState) -> None:
+        if hasattr(self.module, "take_chip_state"):
+            self.module.take_chip_state(state, self.product)  # type: ignore[operator]
+
+    @property
+    def device(self) -> torch.device:
+        return self.product.sources[0].device
+
+    def points(self) -> dict[str, ChipPoint]:
+        return getattr(self.module, "chip_points", lambda product: {})(self.product)
+
+    def edge(self, point: str, tile: int) -> Edge:
+        return Edge("on_chip", Frame(self.name, 1, Frame(self.path, 1, None)), tile, point=point)
+
+    def edges(self) -> list[Edge]:
+        return [self.edge(name, tile) for name, point in self.points().items() for tile in range(point.tensors)]
+
+    def check_point(self, site: ResolvedSite) -> None:
+        points = dict.fromkeys(edge.point for edge in self.edges())
+        if site.layers.includes(self.name, self.path) and site.point not in points:
+            raise GraphError(
+                f'{site.text}: "{self.name}" is on {type(self.hardware).__name__}, which has no point "{site.point}". '
+                + (f"It has {quoted(points)}." if points else "It has none: use before(), after() or param().")
+            )

@@ -1,0 +1,47 @@
+"""How a crossbar reads the currents of its columns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from analognn.hardware.crossbar.part import Part
+from analognn.nn import Clamp, GaussianNoise
+from analognn.precision import Quantize
+
+
+class ReadOut(Part):
+    """Reads each tile's sums once, through noise and an ADC.
+
+    It is a part of a crossbar. To change it, subclass it, and return that from `Crossbar.build_read_out`.
+
+    Args:
+        chip: The `Crossbar` whose settings it follows, as `self.chip`.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> class Mine(ann.hardware.ReadOut):
+        ...     def read(self, convert, sums, total):  # the mean of two readings
+        ...         mean = (convert(sums) + convert(sums)) / 2
+        ...         return mean if total is None else total + mean
+        >>> class Chip(ann.hardware.Crossbar):
+        ...     def build_read_out(self):
+        ...         return Mine(self)
+        >>> y = ann.convert(model, Chip(), x)(x)
+    """
+
+    def effects(self) -> list[nn.Module]:
+        """What happens to a tile's sums after they left the array, in the tile's units."""
+        chip, bound = self.chip, self.chip.out_bound
+        effects: list[nn.Module] = [GaussianNoise(chip.out_noise)] if chip.out_noise else []
+        if bound is not None:
+            effects.append(Clamp(-bound, bound) if chip.adc_bits is None else Quantize(chip.adc_bits, bound))
+        return effects
+
+    def read(self, convert: Callable[..., Tensor], sums: Tensor, total: Tensor | None) -> Tensor:
+        """`total`, the digital sum so far or None, plus this tile's reading. All are in the model's units.
+
+        `convert(sums)` is one reading with fresh noise, and `convert(sums, total)` adds `total` in the same kernel.
+        """
+        return convert(sums, total)
