@@ -1,4 +1,7 @@
-"""Every use of a private torch name, so that a new torch release has one file to break."""
+"""The private torch functions and attributes that the package reads, so that a new torch breaks few files.
+
+The exception is a subclass of `nn.Module` that overrides one of its private methods, such as `_apply`.
+"""
 
 import contextlib
 from collections.abc import Callable

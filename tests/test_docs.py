@@ -12,19 +12,23 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
-    """Each block that runs, padded so that a traceback gives its line in the page."""
+    """Each block that runs, padded so that a traceback gives its line in the page, with the output that follows it."""
     text = page.read_text(encoding="utf-8")
-    found = re.finditer(r"(<!-- not run: [^\n]+ -->\n+)?```python\n(.*?)```", text, re.DOTALL)
-    return ["\n" * text.count("\n", 0, match.start(2)) + match[2] for match in found if not match[1]]
+    found = re.finditer(
+        r"(<!-- not run: [^\n]+ -->\n+)?```python\n(.*?)```(?:\n+```output\n(.*?)```)?", text, re.DOTALL
+    )
+    return [("\n" * text.count("\n", 0, match.start(2)) + match[2], match[3]) for match in found if not match[1]]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
+def test_the_code_on_a_page_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType("page")  # a real module, so that dataclasses and pickle can find its classes
     monkeypatch.setitem(sys.modules, "page", script)
-    for code in blocks(page):
+    for code, shown in blocks(page):
         exec(compile(code, str(page), "exec"), vars(script))
+        printed = capsys.readouterr().out
+        assert shown is None or printed.rstrip() == shown.rstrip()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -15,6 +15,7 @@ from analognn.hardware.crossbar.part import Part
 from analognn.hardware.tiles import Tiles
 
 _WIRES, _DEVICES = {"load", "exposed", "rows"}, {"power"}  # the operands that IR drop and read noise take
+_magnitude = Magnitude()
 
 
 class CrossbarArray(Part, Array):
@@ -40,10 +41,6 @@ class CrossbarArray(Part, Array):
 
     provides = frozenset(_WIRES | _DEVICES)  # an effect on the sums gets those of these that its formula names
 
-    def __init__(self, chip: Any) -> None:
-        super().__init__(chip)
-        self.magnitude = Magnitude()
-
     def effects(self) -> list[nn.Module]:
         """What happens to a tile's sums inside the array, in the tile's units."""
         sizes = {IRDrop: self.chip.ir_drop, ReadNoise: self.chip.read_noise}
@@ -54,7 +51,7 @@ class CrossbarArray(Part, Array):
     ) -> Iterator[dict[str, Any]]:
         """For each tile, the sums down its columns that the effects name in `needs`. They have no gradient."""
         x = x.detach()
-        size = self.magnitude(x, unit=limit)
+        size = _magnitude(x, unit=limit)
         signed = size if _WIRES.isdisjoint(needs) else size.copysign(x)
         drives = [(signed, size, size if _DEVICES.isdisjoint(needs) else size * size)] * len(tiles.sizes)
         del signed, size  # so that they are freed with the last tile
