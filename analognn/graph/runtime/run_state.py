@@ -93,7 +93,7 @@ class RunState:
     Nothing about a call is kept on modules, so several forward passes may precede a backward pass.
     """
 
-    __slots__ = ("key", "observer", "probe", "result_spec", "spec", "uses")
+    __slots__ = ("kept", "key", "observer", "probe", "result_spec", "spec", "uses")
 
     def __init__(self, key: int | None, spec: Spec, probe: Probe | None = None, observer: Any = None) -> None:
         self.key = key
@@ -102,6 +102,7 @@ class RunState:
         self.observer = observer
         self.result_spec: Spec = TENSOR
         self.uses: dict[object, int] = {}
+        self.kept: dict[object, Any] = {}  # what a layer makes once, however often it runs in this call
 
     def noise_scope(self, stream: int) -> AbstractContextManager[None]:
         return nullcontext() if self.key is None else noise_scope(derive(self.key, stream))
