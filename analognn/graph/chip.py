@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
+
+T = TypeVar("T")
 
 
 class ChipPoint(NamedTuple):
@@ -37,6 +39,13 @@ class ChipSite:
         effects = after if before is None else before
         return x if effects is None else effects(x, **operands)
 
+    def once_per_call(self) -> ChipSite:
+        """The same site for a tensor that follows from the layer's weight alone, as in `Host.made_once`.
+
+        Forward splices then give every use of the layer one result. Gradient splices and analyses still see each use.
+        """
+        return self
+
 
 class Host(Protocol):
     """The call of a network in which a chip's layer is running."""
@@ -44,6 +53,14 @@ class Host(Protocol):
     parameters: Callable[[], Iterable[Tensor]]  # of the whole network
 
     def site(self, point: str, tile: int) -> ChipSite: ...
+
+    def drawn_once(self, name: str, make: Callable[[], T]) -> T:
+        """`make()`, with the noise that it drew when the layer first asked for `name` in this call."""
+        ...
+
+    def made_once(self, name: str, make: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        """`drawn_once` for tensors that follow from the layer's weight alone, reused while that is the same."""
+        ...
 
 
 CLOSED = ChipSite()

@@ -16,8 +16,8 @@ from torch.nn import functional as F
 from analognn._torch_private import direct_apply, is_plain_eager, transform_depth
 from analognn.graph import GraphError, Product
 from analognn.hardware.tiles import Tiles
-from analognn.kernels import straight_through
 from analognn.kernels.backends.kernel import is_plain
+from analognn.kernels.surrogate import straight_through_shared
 
 
 class Array(nn.Module):
@@ -123,7 +123,7 @@ class _AnalogProduct(torch.autograd.Function):
         (x, held, matrix), array, tiles, first = ctx.saved_tensors, ctx.array, ctx.tiles, grads[0]
         wants_x, wants_matrix, wants_bias = ctx.needs_input_grad[:3]
         if wants_x and torch.is_grad_enabled():  # for a second derivative
-            held = straight_through(held, matrix)
+            held = straight_through_shared(held, matrix)
         if held.dtype != first.dtype or (x is not None and x.dtype != first.dtype):  # the forward pass was autocast
             x, held = None if x is None else x.to(first.dtype), held.to(first.dtype)
         grad_x = array.backward(grads, x, held, tiles) if wants_x else None
@@ -149,4 +149,4 @@ def analog_product(
                 f"{type(array).__name__} has products of its own, which torch.func cannot follow. Use backward()."
             )
         return _AnalogProduct.apply(x, matrix, bias, held, array, tiles)
-    return array.forward(x, held if held is matrix else straight_through(held, matrix), tiles, bias)
+    return array.forward(x, held if held is matrix else straight_through_shared(held, matrix), tiles, bias)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from analognn.graph import Product
-from analognn.graph.introspect import ChipPoint, ChipState
+from analognn.graph.introspect import ChipPoint, ChipState, current_host
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels import derive, stream_id
+from analognn.kernels.reductions import same_bits
 
 H = TypeVar("H")
 
@@ -90,6 +91,25 @@ class ChipLayer(nn.Module, Generic[H]):
     def has_input_range(self) -> bool | None:
         """Whether training or `calibrate` has set its ranges, or None if it needs none."""
         return None
+
+    def made_once(self, name: str, make: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        """`make()`, which gives tensors that follow from the matrix and from noise alone, such as noisy weights.
+
+        In training, all uses of the layer in one call of the network get the same noise under this `name`, and share
+        one result for as long as the matrix stays the same. Do not write to it. In evaluation, each use makes its own.
+        """
+        host = current_host.get() if self.training else None
+        return make() if host is None else host.made_once(name, make)
+
+    def drawn_once(self, name: str, make: Callable[[], Tensor]) -> Tensor:
+        """Like `made_once` for what depends on more than the matrix. Each use makes it again, with the same noise."""
+        host = current_host.get() if self.training else None
+        return make() if host is None else host.drawn_once(name, make)
+
+    def weight_site(self, product: Product) -> Any:
+        """The site of the point "weights", whose forward splices act once for each call in training."""
+        site = product.site("weights")
+        return site.once_per_call() if self.training else site
 
     def take_chip_state(self, state: ChipState, product: Product) -> None:
         """Catch up with what was done to the other layers before this one was built."""
@@ -168,10 +188,10 @@ class ProgrammedLayer(ChipLayer[H]):
     @on_plain_tensors(ONE_CHIP)
     def _programmed(self, trained: Tensor, matrix: Tensor, product: Product) -> Any:
         unspliced = _aliases(trained, matrix)
-        if self._cache is None or not _same(self._cache[0], trained):
+        if self._cache is None or not same_bits(self._cache[0], trained):
             if (fingerprint := _fingerprint(trained)) != self.fingerprint:
                 self.fingerprint, self.age = fingerprint, self.earliest_age
-        elif (self._cache[1] is self._cache[0] and unspliced) or _same(self._cache[1], matrix):
+        elif (self._cache[1] is self._cache[0] and unspliced) or same_bits(self._cache[1], matrix):
             return self._cache[2]
         # What is kept must also serve a later call that wants gradients, or has no autocast.
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(matrix.device.type, enabled=False):
@@ -225,14 +245,6 @@ def _trained(product: Product) -> Tensor:
 
 def _aliases(a: Tensor, b: Tensor) -> bool:
     return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype)
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    """Compare bits, so that NaN equals itself. Version counters miss fused optimisers and writes to `.data`."""
-    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
-        return False
-    bits = {2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
-    return torch.equal(a.view(bits), b.view(bits))
 
 
 @on_plain_tensors(ONE_CHIP)

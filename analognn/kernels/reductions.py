@@ -1,4 +1,4 @@
-"""Reductions of CPU tensors that torch makes slowly. Each returns None if it cannot take the tensors."""
+"""Reductions that torch lacks, or makes slowly. The fused ones return None if they cannot take the tensors."""
 
 from __future__ import annotations
 
@@ -82,3 +82,13 @@ def row_peaks(x: Tensor, least: float) -> Tensor | None:
     out = x.new_empty((*x.shape[:-1], 1))
     routine(x, out, least)
     return out
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors hold the same, NaN included. Version counters miss fused optimisers and writes to `.data`."""
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    if a.is_complex():
+        a, b = torch.view_as_real(a.resolve_conj()), torch.view_as_real(b.resolve_conj())
+    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.element_size()]
+    return torch.equal(a.resolve_neg().view(bits), b.resolve_neg().view(bits))

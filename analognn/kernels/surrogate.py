@@ -42,6 +42,23 @@ def straight_through(value: Tensor, surrogate: Tensor) -> Tensor:
     return result
 
 
+def straight_through_shared(value: Tensor, surrogate: Tensor) -> Tensor:
+    """`straight_through` without the copy, for a result that nobody writes to."""
+    if is_plain_eager() and (value.shape, value.dtype) == (surrogate.shape, surrogate.dtype):
+        return _Shared.apply(value.detach(), surrogate)
+    return straight_through(value, surrogate)
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, surrogate: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad
+
+
 class _Swap(torch.autograd.Function):
     generate_vmap_rule = True
 

@@ -84,4 +84,5 @@ def at_edge(kind: str, edge: Any, effects: SplicedChain | None) -> Callable[[Run
 def _with_gradient_effects(effects: SplicedChain, run: RunState, x: Tensor) -> Tensor:
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x
+    run = RunState(run.key, run.spec)  # the graph must not keep what belongs to the call
     return Tap.apply(lambda grad: [effects(run, grad.to_dense() if grad.is_sparse else grad)], x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
@@ -46,31 +47,42 @@ class CrossbarArray(Part, Array):
         sizes = {IRDrop: self.chip.ir_drop, ReadNoise: self.chip.read_noise}
         return [effect(size) for effect, size in sizes.items() if size]
 
+    def columns(self, needs: Collection[str], tile: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
+        """What `operands` takes from a tile's weights: their magnitudes and, if needed, their exposure to IR drop."""
+        return _columns(needs, (tile / scale[:, None]).to(tile.dtype))
+
     def operands(
-        self, needs: Collection[str], x: Tensor, limit: Tensor, matrix: Tensor, scales: Tensor, tiles: Tiles
+        self, needs: Collection[str], x: Tensor, limit: Tensor, columns: Iterator[tuple[Tensor, ...]], tiles: Tiles
     ) -> Iterator[dict[str, Any]]:
-        """For each tile, the sums down its columns that the effects name in `needs`. They have no gradient."""
+        """For each tile, the sums down its `columns` that the effects name in `needs`. They have no gradient."""
         x = x.detach()
         size = _magnitude(x, unit=limit)
         signed = size if _WIRES.isdisjoint(needs) else size.copysign(x)
         drives = [(signed, size, size if _DEVICES.isdisjoint(needs) else size * size)] * len(tiles.sizes)
         del signed, size  # so that they are freed with the last tile
-        for (tile, start), scale in zip(tiles.placed(matrix.detach()), scales.unbind(1), strict=True):
-            weights = (tile / scale[:, None]).to(tile.dtype)
-            yield _column_sums(needs, weights, *(partial(tiles.product, drive, start=start) for drive in drives.pop()))
+        for start in itertools.accumulate(tiles.sizes[:-1], initial=0):
+            yield _column_sums(needs, next(columns), *(partial(tiles.product, d, start=start) for d in drives.pop()))
 
     def probe(self, needs: Collection[str], weights: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """A tile's sums and operands when its rows are driven one at a time, which makes each sum one element."""
-        return weights.T.contiguous(), _column_sums(needs, weights, torch.t, torch.t, torch.t)
+        return weights.T.contiguous(), _column_sums(needs, _columns(needs, weights), torch.t, torch.t, torch.t)
 
 
-def _column_sums(needs: Collection[str], weights: Tensor, signed: Any, size: Any, square: Any) -> dict[str, Any]:
+def _columns(needs: Collection[str], weights: Tensor) -> tuple[Tensor, ...]:
+    if "exposed" not in needs:
+        return (weights.abs(),)
+    return weights.abs(), (weights * IRDrop.exposure(weights.shape[1], weights)).to(weights.dtype)
+
+
+def _column_sums(
+    needs: Collection[str], columns: tuple[Tensor, ...], signed: Any, size: Any, square: Any
+) -> dict[str, Any]:
     """The last three multiply a matrix by x, |x| and x²."""
-    magnitudes, rows = weights.abs(), weights.shape[1]
+    magnitudes = columns[0]
     sums: dict[str, Callable[[], Any]] = {
-        "exposed": lambda: signed((weights * IRDrop.exposure(rows, weights)).to(weights.dtype)),
+        "exposed": lambda: signed(columns[1]),
         "load": lambda: size(magnitudes),
-        "rows": lambda: float(rows),
+        "rows": lambda: float(magnitudes.shape[1]),
         "power": lambda: square(magnitudes),
     }
     return {name: compute() for name, compute in sums.items() if name in needs}

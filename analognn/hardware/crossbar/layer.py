@@ -32,6 +32,7 @@ from analognn.hardware.layer import ProgrammedLayer
 from analognn.hardware.tiles import Tiles, cut
 from analognn.kernels import Chain, Elementwise, StraightThrough, straight_through
 from analognn.kernels.elementwise import operand_names
+from analognn.kernels.surrogate import straight_through_shared
 from analognn.nn import GaussianNoise
 
 if TYPE_CHECKING:
@@ -94,8 +95,8 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
 
     def forward(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         if self.trained and product.parameter is None:
-            self.update_rule.after_step(updated := matrix.detach().clone())
-            matrix = straight_through(updated, matrix)
+            (updated,) = self.made_once("updated", partial(self._updated, matrix))
+            matrix = straight_through_shared(updated, matrix)
         input_range = self.range
         if input_range.calibrating:
             input_range.calibrate_on(x)
@@ -116,19 +117,23 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         assert total is not None
         return total
 
+    def _updated(self, matrix: Tensor) -> tuple[Tensor]:
+        self.update_rule.after_step(updated := matrix.detach().clone())
+        return (updated,)
+
     def _weights(self, matrix: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
         """What gets the weights' gradient, the weights that the chip holds in this call, and their scales."""
-        held, noise, site = matrix.detach(), self.weights if self.training else None, tiles.product.site("weights")
+        held, noise, site = matrix.detach(), self.weights if self.training else None, self.weight_site(tiles.product)
         if self.training or not self._has_devices:
-            scales = self.mapping.scales(held, tiles)
+            (scales,) = self.made_once("scales", lambda: (self.mapping.scales(held, tiles),))
         else:
             held, scales = self.programmed(held, tiles.product)
         # Unequal tiles draw their noise in two groups, which cannot share a kernel with a splice.
         if noise is not None and not (site.is_open and tiles.sizes[0] == tiles.sizes[-1]):
-            held, noise = _noisy(noise, held, scales, tiles), None
+            (held,), noise = self.made_once("noisy", partial(_noisy, noise, held, scales, tiles)), None
         if site.is_open:
-            unit = torch.cat([s[:, None].expand(-1, n) for s, n in zip(scales.T, tiles.sizes, strict=True)], 1)
-            matrix = site(straight_through(held, matrix), unit, noise, None, unit=unit)
+            (unit,) = self.made_once("unit", partial(_unit_of_each_weight, scales, tiles))
+            matrix = site(straight_through_shared(held, matrix), unit, noise, None, unit=unit)
             held = matrix.detach()
         return matrix, held, scales
 
@@ -146,7 +151,11 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
                 return exact
         if total is not None and total.ndim == 1:
             total = product.per_output(total)
-        operands = array.operands(self.needs, x, limit, held, scales, tiles) if self.needs else None
+        columns = (
+            self.made_once(f"columns {index}", partial(array.columns, self.needs, tile, scales[:, index]))
+            for index, tile in enumerate(tiles.split(held))
+        )
+        operands = array.operands(self.needs, x, limit, columns, tiles) if self.needs else None
         sums: list[Tensor] = []
         for index, scale in enumerate(scales.unbind(1)):
             given = {} if operands is None else next(operands)  # first, so that the drives are freed by now
@@ -206,10 +215,14 @@ def _in_tile_units(kind: type[Chain], effects: Sequence[nn.Module]) -> Chain | N
     return kind(Normalize(), *effects, Rescale()) if effects else None
 
 
-def _noisy(noise: Chain, matrix: Tensor, scales: Tensor, tiles: Tiles) -> Tensor:
+def _unit_of_each_weight(scales: Tensor, tiles: Tiles) -> tuple[Tensor]:
+    return (torch.cat([s[:, None].expand(-1, n) for s, n in zip(scales.T, tiles.sizes, strict=True)], 1),)
+
+
+def _noisy(noise: Chain, matrix: Tensor, scales: Tensor, tiles: Tiles) -> tuple[Tensor]:
     if len(tiles.sizes) == 1:
-        return noise(matrix, unit=scales)
+        return (noise(matrix, unit=scales),)
     stacks = tiles.stacks(matrix)
     units = scales[..., None].split([stack.shape[1] for stack in stacks], 1)
     pieces = [noise(stack, unit=unit).flatten(1) for stack, unit in zip(stacks, units, strict=True)]
-    return pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1)
+    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1),)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor, nn
 
 from analognn.graph import Product
 from analognn.graph.introspect import ChipPoint
+from analognn.hardware.analog_product import Array, analog_product
 from analognn.hardware.layer import ProgrammedLayer
 from analognn.hardware.photonics.detector import Receiver
-from analognn.kernels import Elementwise, straight_through
+from analognn.hardware.tiles import Tiles
+from analognn.kernels import Elementwise
 from analognn.precision import ReducePrecision
 
 R = TypeVar("R", bound=Receiver)
+_ARRAY = Array()
 
 
 class Transfer(NamedTuple):
@@ -52,13 +56,18 @@ class PhotonicLayer(ProgrammedLayer[R]):
         """`DetectorNoise`'s operands `light` and `readings`, for inputs in [-1, 1]."""
         raise NotImplementedError
 
-    def forward(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
-        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+    def _applied(self, matrix: Tensor, product: Product) -> tuple[Tensor, ...]:
+        """The weights that the light meets, followed by the `Transfer`."""
+        with torch.no_grad(), torch.autocast(matrix.device.type, enabled=False):
             transfer = self.transfer(matrix, product)
             # No chip can hold a NaN. It was programmed as 0, and is put back so that a diverged run shows.
-            held = torch.where(matrix.isfinite(), transfer.matrix.to(matrix.dtype), matrix)
+            return torch.where(matrix.isfinite(), transfer.matrix.to(matrix.dtype), matrix), *transfer
+
+    def forward(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
+        held, *parts = self.made_once("transfer", partial(self._applied, matrix, product))
+        transfer = Transfer(*parts)
         product.report(held, bias)
-        y = product(x, straight_through(held, matrix), bias)
+        (y,) = analog_product(_ARRAY, x, matrix, held, Tiles(product, (product.rows,)), bias)
         if self.detector is None:
             return y
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):

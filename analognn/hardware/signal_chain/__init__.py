@@ -163,15 +163,17 @@ class SignalChainLayer(ChipLayer[SignalChain]):
         return {"inputs": point(self.inputs), "weights": point(self.weights), "sums": point(after=self.outputs)}
 
     def forward(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
-        gains, weights, site = self.hardware.autorange, self.weights, product.site("weights")
+        gains, weights, site = self.hardware.autorange, self.weights, self.weight_site(product)
         x = _through(product.site("inputs"), x, self.input_gain(x) if gains else None, self.inputs, None)
-        level = weight_level(matrix) if gains else None
-        if site.is_open or not isinstance(weights, StraightThrough):
+        level = self.made_once("level", lambda: (weight_level(matrix),))[0] if gains else None
+        if site.is_open:
             matrix = held = _through(site, matrix, level, weights, None)
-        else:  # the product's node passes the gradient by, at no cost
-            held = _through(site, matrix.detach(), level, weights, None)
+        elif isinstance(weights, StraightThrough):  # the product's node passes the gradient by, at no cost
+            (held,) = self.made_once("held", lambda: (_through(site, matrix.detach(), level, weights, None),))
+        else:
+            matrix = held = self.made_once("held", lambda: (_through(site, matrix, level, weights, None),))[0]
         if bias is not None and not gains:
-            bias = weights(bias)
+            bias = self.drawn_once("bias", partial(weights, bias))
         product.report(held, bias)
         (y,) = analog_product(_ARRAY, x, matrix, held, Tiles(product, matrix.shape[1:]), None if gains else bias)
         digital = {"bias": product.per_output(bias)} if gains and bias is not None else {}

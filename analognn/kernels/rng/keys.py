@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -85,6 +87,24 @@ class noise_scope:
 
     def __exit__(self, *exception: object) -> None:
         local.scope = self._outer.pop()
+
+
+ScopePosition = tuple[int, ...] | None
+
+
+def scope_position() -> ScopePosition:
+    """How far the enclosing scope has counted."""
+    return None if local.scope is None else tuple(local.scope)
+
+
+@contextmanager
+def scope_from(position: ScopePosition) -> Iterator[None]:
+    """Hand out again the keys that followed `position`. The enclosing scope does not move."""
+    outer, local.scope = local.scope, None if position is None else list(position)
+    try:
+        yield
+    finally:
+        local.scope = outer
 
 
 def take_key(scope: list[int] | None) -> int:
