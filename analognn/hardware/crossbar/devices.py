@@ -129,22 +129,29 @@ class PCM(Device):
         return bool(self.drift or self.flicker_noise)
 
     def conductance(self, target: Tensor, age: float, draw: Draw) -> Tensor:
-        level, time = target / self.G_MAX, age + self.FIRST_READ
-        spread = 0.26348 + level * (1.9650 - 1.1731 * level)
-        written = (target + self.programming_noise * spread * draw("programming")).clamp_min(0)
-        held = written
+        # Each term has a method, which frees its temporaries. They are as large as both planes of a tile.
+        time = age + self.FIRST_READ
+        held = written = (target + self._programming_error(target) * draw("programming")).clamp_min(0)
         if self.drift and age:
-            log_level = level.clamp_min(1e-7).log()
-            mean = (0.0244 - 0.0155 * log_level).clamp(0.049, 0.1)
-            std = (-0.0059 - 0.0125 * log_level).clamp(0.008, 0.045)
-            exponent = self.drift * (mean + std * draw("drift")).abs()
-            held = written * torch.exp(-exponent * math.log(time / self.FIRST_READ))
+            held = torch.exp(-self._exponent(target, draw) * math.log(time / self.FIRST_READ)) * written
         if not self.flicker_noise:
             return held
+        return ((1 + self._flicker(written, time) * draw(f"flicker at {float(age)}")) * held).clamp_min(0)
+
+    def _programming_error(self, target: Tensor) -> Tensor:
+        level = target / self.G_MAX
+        return self.programming_noise * (0.26348 + level * (1.9650 - 1.1731 * level))
+
+    def _exponent(self, target: Tensor, draw: Draw) -> Tensor:
+        log_level = (target / self.G_MAX).clamp_min(1e-7).log()
+        exponent = (-0.0059 - 0.0125 * log_level).clamp(0.008, 0.045) * draw("drift")
+        exponent += (0.0244 - 0.0155 * log_level).clamp(0.049, 0.1)
+        return self.drift * exponent.abs()
+
+    def _flicker(self, written: Tensor, time: float) -> Tensor:
         # Below a level of 1e-3 the size is at its cap already, and powers of zero are slow.
         size = (0.0088 * torch.exp(-0.65 * (written / self.G_MAX).clamp_min(1e-3).log())).clamp_max(0.2)
-        accumulated = math.sqrt(math.log((time + self.READ_TIME) / (2 * self.READ_TIME)))
-        return (held * (1 + self.flicker_noise * accumulated * size * draw(f"flicker at {float(age)}"))).clamp_min(0)
+        return self.flicker_noise * math.sqrt(math.log((time + self.READ_TIME) / (2 * self.READ_TIME))) * size
 
 
 _RERAM_FITS = {  # age: the polynomial in target / 40 µS that gives the spread, lowest power first

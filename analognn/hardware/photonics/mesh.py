@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +18,16 @@ from analognn.hardware.photonics import clements
 from analognn.hardware.photonics.core import PhotonicLayer, Transfer, converter, finite, working_dtype
 from analognn.hardware.photonics.detector import Receiver
 from analognn.hardware.photonics.sampling import simulate_some
-from analognn.kernels import Elementwise, Noise, normal, uniform
+from analognn.kernels import Elementwise, Noise, next_key, normal, uniform
 
 # The heater law φ = Γ·V², with the constants that torchonn uses, and the spread of Γ in L2ight's experiments.
 HEATER_GAIN = math.pi / 4.36**2
 HEATER_SPREAD = 0.002
 
-_CPU: dict[str, Any] = {"dtype": torch.float64, "device": torch.device("cpu")}
+# Draws have the precision of float32 in any case, so they are widened only where they are used.
+_DRAWS: dict[str, Any] = {"dtype": torch.float32, "device": torch.device("cpu")}
+# The simulation needs about fifty times the memory of the weights that it works on, so it takes a few blocks at a time.
+_PIECES, _SMALLEST_PIECE = 64, 2**14  # the latter in weights
 
 
 @dataclass(frozen=True)
@@ -92,27 +96,36 @@ def truncated_normal(uniform: Tensor) -> Tensor:
 
 
 class PhaseNoise(Elementwise):
-    """Gaussian jitter, truncated at twice `std`."""
+    """Gaussian jitter, truncated at twice `std`. The operand `draws` is for a caller that has drawn the noise."""
 
     def __init__(self, std: float) -> None:
         super().__init__()
         self.std = std
 
-    def formula(self, x: Tensor, noise: Noise) -> Tensor:
-        return x + self.std * truncated_normal(noise.uniform())
+    def formula(self, x: Tensor, noise: Noise, draws: Tensor | None = None) -> Tensor:
+        return x + self.std * truncated_normal(noise.uniform() if draws is None else draws)
 
     def extra_repr(self) -> str:
         return f"std={self.std:g}"
 
 
 class _Chip(NamedTuple):
-    """The programmed blocks, with every fixed error. The block axes are `[groups, output blocks, input blocks]`."""
+    """The programmed blocks, with every fixed error."""
 
-    phases: Tensor  # [2, *blocks, size²], for V† and for U
-    splitter_errors: Tensor | None
-    attenuations: Tensor  # [*blocks, size], as shares of the field
-    gains: Tensor  # [*blocks]
-    targets: Tensor  # [*blocks, size, size]
+    phases: Tensor  # [2, blocks, size²], for V† and for U
+    splitter_draws: Tensor | None  # [2, 2, blocks, MZIs], standard normal
+    attenuations: Tensor  # [blocks, size], as shares of the field
+    gains: Tensor  # [blocks]
+    targets: Tensor  # [blocks, size, size]
+
+
+def _pieces(blocks: Tensor) -> list[slice]:
+    count = max(math.ceil(len(blocks) / _PIECES), math.ceil(_SMALLEST_PIECE / blocks.shape[-1] ** 2))
+    return [slice(start, start + count) for start in range(0, len(blocks), count)]
+
+
+def _double(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
 
 
 class MeshLayer(PhotonicLayer[MZIMesh]):
@@ -124,8 +137,13 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         super().configure(hardware)
         self.dac = converter(hardware.phase_bits)
         self.jitter = PhaseNoise(hardware.phase_noise) if hardware.phase_noise else None
-        blocks = self._groups * math.prod(math.ceil(side / hardware.size) for side in self._group_shape)
-        self.draws_noise = blocks > (hardware.train_blocks or math.inf)  # to pick the blocks that training simulates
+        # It picks the blocks that training simulates.
+        self.draws_noise = math.prod(self._grid) > (hardware.train_blocks or math.inf)
+
+    @property
+    def _grid(self) -> tuple[int, ...]:
+        """The numbers of groups, of output blocks and of input blocks, which is also the order of the blocks."""
+        return self._groups, *(math.ceil(side / self.hardware.size) for side in self._group_shape)
 
     def controls(self, matrix: Tensor, product: Product) -> dict[str, Tensor]:
         """Phases in radians, with the leading axes `[groups, output blocks, input blocks]`.
@@ -138,6 +156,7 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         result = {"psi": psi, "gain": gains}
         for mesh, values in zip("vu", phases, strict=True):
             result |= zip((f"{mesh}_theta", f"{mesh}_phi", f"{mesh}_output"), clements.split(values), strict=True)
+        result = {name: value.unflatten(0, self._grid) for name, value in result.items()}
         places = clements.layout(self.hardware.size)
         result |= {"mode": torch.from_numpy(places.modes), "column": torch.from_numpy(places.columns)}
         return {name: value.clone() for name, value in result.items()}
@@ -166,67 +185,79 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         return light / 4, readings / 4
 
     def _plan(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        u, singular, vh = torch.linalg.svd(blocks)
-        # Each pair of singular vectors has a free sign. Fixing it keeps LAPACK's choice out of the chip's errors.
-        signs = u.gather(-2, u.abs().argmax(-2, keepdim=True)).sign()
-        phases = clements.decompose(torch.stack([vh * signs.mT, u * signs]))
-        gains = singular[..., 0]
-        psi = torch.acos(singular / torch.where(gains > 0, gains, 1).unsqueeze(-1))
-        return math.tau * self.dac(phases / math.tau), math.tau * self.dac(psi / math.tau), gains
+        """The phases of both meshes, those of the attenuators, and the gains."""
+        count, size = blocks.shape[:2]
+        empty = partial(blocks.new_empty, dtype=torch.float64)
+        phases, psi, gains = empty(2, count, size * size), empty(count, size), empty(count)
+        for piece in _pieces(blocks):
+            u, singular, vh = torch.linalg.svd(_double(blocks[piece]))
+            # Each pair of singular vectors has a free sign. Fixing it keeps LAPACK's choice out of the chip's errors.
+            signs = u.gather(-2, u.abs().argmax(-2, keepdim=True)).sgn()
+            exact = clements.decompose(torch.stack([vh * signs.mT, u * signs.conj()]))
+            gains[piece] = largest = singular[:, 0]
+            angles = torch.acos(singular / torch.where(largest > 0, largest, 1).unsqueeze(-1))
+            phases[:, piece], psi[piece] = (math.tau * self.dac(one / math.tau) for one in (exact, angles))
+        return phases, psi, gains
 
     def _write(self, blocks: Tensor) -> _Chip:
         """The phase errors of torchonn (Gu et al., L2ight, 2021), in its order, and neurophox's splitter errors."""
-        hardware = self.hardware
+        hardware, pieces = self.hardware, _pieces(blocks)
         phases, psi, gains = self._plan(blocks)
         if hardware.heater_error:
-            phases, psi = self._heat(phases, "heaters"), self._heat(psi, "attenuators")
-        if hardware.crosstalk:
-            phases = phases + hardware.crosstalk * clements.neighbour_heat(phases)
-        errors = None
+            self._heat(phases, "heaters", pieces)
+            self._heat(psi, "attenuators", pieces)
+        for piece in pieces if hardware.crosstalk else ():
+            phases[:, piece] += hardware.crosstalk * clements.neighbour_heat(phases[:, piece])
+        draws = None
         if hardware.splitter_error:
-            shape = (2, *clements.split(phases)[0].shape)
-            errors = hardware.splitter_error * normal(shape, self.key("splitters"), **_CPU)
-        return _Chip(phases, errors, psi.cos(), gains, blocks)
+            draws = normal((2, *clements.split(phases)[0].shape), self.key("splitters"), **_DRAWS)
+        return _Chip(phases, draws, psi.cos(), gains, blocks)
 
-    def _heat(self, phases: Tensor, stream: str) -> Tensor:
-        draws = truncated_normal(uniform(phases.shape, self.key(stream), **_CPU))
-        return phases * (1 + self.hardware.heater_error * draws)
+    def _heat(self, phases: Tensor, stream: str, pieces: list[slice]) -> None:
+        draws = uniform(phases.shape, self.key(stream), **_DRAWS)
+        for piece in pieces:
+            phases[..., piece, :] *= 1 + self.hardware.heater_error * truncated_normal(_double(draws[..., piece, :]))
 
     @on_plain_tensors(ONE_CHIP)
     def _shine(self, chip: _Chip) -> tuple[Tensor, Tensor]:
-        """The complex matrix of each block during one call, in the units of the weights, and its gain."""
-        phases = chip.phases if self.jitter is None else self.jitter(chip.phases)
-        first, second = clements.rebuild(phases, chip.splitter_errors)
-        fields = second @ (first * (chip.attenuations * chip.gains.unsqueeze(-1)).unsqueeze(-1))
-        if self.hardware.phase_lock:
-            overlap = (fields * chip.targets).sum(-1, keepdim=True)
-            fields *= torch.where(overlap == 0, 1, overlap.sgn().conj())
-        return fields, chip.gains
+        """The complex matrix of each block during one call, in the weights' units and precision, and its gain."""
+        jitter = None if self.jitter is None else uniform(chip.phases.shape, next_key(), **_DRAWS)
+        result = torch.empty_like(chip.targets, dtype=chip.targets.dtype.to_complex())
+        for piece in _pieces(result):
+            phases, draws = chip.phases[:, piece], chip.splitter_draws
+            if self.jitter is not None and jitter is not None:
+                phases = self.jitter(phases, draws=jitter[:, piece])
+            errors = None if draws is None else self.hardware.splitter_error * _double(draws[:, :, piece])
+            first, second = clements.rebuild(phases, errors)
+            fields = second @ (first * (chip.attenuations[piece] * chip.gains[piece, None]).unsqueeze(-1))
+            if self.hardware.phase_lock:
+                overlap = (fields * _double(chip.targets[piece]).conj()).sum(-1, keepdim=True)
+                fields *= torch.where(overlap == 0, 1, overlap.sgn().conj())
+            result[piece] = fields
+        return result, chip.gains
 
     @on_plain_tensors(ONE_CHIP)
     def _estimate(self, blocks: Tensor, product: Product) -> tuple[Tensor, Tensor]:
         size, count = self.hardware.size, self.hardware.train_blocks
         assert count is not None
-        kinds = torch.zeros(blocks.shape[:3], dtype=torch.int64, device="cpu")
+        kinds = torch.zeros(self._grid, dtype=torch.int64, device="cpu")
         kinds[:, product.outputs // product.groups // size :] += 1  # padded below
         kinds[:, :, product.rows // size :] += 2  # padded on the right
-        fields, gains = simulate_some(
-            blocks.flatten(0, 2), kinds.flatten(), count, lambda some: self._shine(self._write(some))
-        )
-        return fields.reshape(blocks.shape), gains.reshape(kinds.shape)
+        return simulate_some(_double(blocks), kinds.flatten(), count, lambda some: self._shine(self._write(some)))
 
     def _assemble(self, fields: Tensor, gains: Tensor, like: Tensor, product: Product) -> Transfer:
-        gains = gains.repeat_interleave(self.hardware.size, dim=1)[:, : product.outputs // product.groups]
-        parts = self._join(fields.real, product), gains.flatten(0, 1), self._join(fields.imag, product)
-        return Transfer(*(part.to(like.device, working_dtype(like)) for part in parts))
+        dtype, outputs = working_dtype(like), product.outputs // product.groups
+        gains = gains.reshape(self._grid).repeat_interleave(self.hardware.size, dim=1)[:, :outputs].flatten(0, 1)
+        matrix, spill = (self._join(part, product).to(like.device, dtype) for part in (fields.real, fields.imag))
+        return Transfer(matrix, gains.to(like.device, dtype), spill)
 
     def _blocks(self, matrix: Tensor, product: Product) -> Tensor:
         """Cut the matrix up, padded with zeros. Groups have inputs of their own, so no block spans two."""
         size = self.hardware.size
-        groups = finite(matrix.to(**_CPU)).unflatten(0, (product.groups, -1))
+        groups = finite(matrix.to("cpu", working_dtype(matrix))).unflatten(0, (product.groups, -1))
         padded = F.pad(groups, (0, -groups.shape[2] % size, 0, -groups.shape[1] % size))
-        return padded.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3).contiguous()
+        return padded.unflatten(2, (-1, size)).unflatten(1, (-1, size)).transpose(2, 3).contiguous().flatten(0, 2)
 
     def _join(self, blocks: Tensor, product: Product) -> Tensor:
-        padded = blocks.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+        padded = blocks.unflatten(0, self._grid).transpose(2, 3).flatten(3, 4).flatten(1, 2)
         return padded[:, : product.outputs // product.groups, : product.rows].flatten(0, 1).contiguous()
