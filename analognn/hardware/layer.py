@@ -10,11 +10,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from analognn.graph import Product
-from analognn.graph.introspect import ChipPoint, ChipState, current_host
+from analognn.graph import GraphError, Product
+from analognn.graph.introspect import ChipPoint, ChipState, current_host, display
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels import derive, stream_id
 from analognn.kernels.reductions import same_bits
+from analognn.kernels.runtime.sparse import dense
 
 H = TypeVar("H")
 
@@ -31,6 +32,7 @@ class ChipLayer(nn.Module, Generic[H]):
     | `program` | `program(seed, product)` |
     | `drift` | `ages`, `check_age(seconds)`, `drift(seconds, product)` |
     | `on_chip` | `chip_points(product)` |
+    | `convert` | `takes_complex` |
 
     Args:
         hardware: The chip's description, kept as `self.hardware`.
@@ -92,6 +94,18 @@ class ChipLayer(nn.Module, Generic[H]):
         """Whether training or `calibrate` has set its ranges, or None if it needs none."""
         return None
 
+    @property
+    def takes_complex(self) -> bool:
+        """Whether `forward` is right for complex weights, under the present settings."""
+        return True
+
+    def check_complex(self) -> None:
+        if not self.takes_complex:
+            raise GraphError(
+                f'"{display(self.name)}" has complex weights, which this {type(self.hardware).__name__} cannot hold. '
+                "Put it on an MZIMesh, write it as products with real weights, or leave it digital with skip=."
+            )
+
     def made_once(self, name: str, make: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
         """`make()`, which gives tensors that follow from the matrix and from noise alone, such as noisy weights.
 
@@ -113,6 +127,8 @@ class ChipLayer(nn.Module, Generic[H]):
 
     def take_chip_state(self, state: ChipState, product: Product) -> None:
         """Catch up with what was done to the other layers before this one was built."""
+        if (parameter := product.parameter) is not None and parameter.is_complex() and product.read().is_complex():
+            self.check_complex()
         if self.name not in state.loaded:
             if state.seed is not None:
                 self.program(state.seed, product)
@@ -239,8 +255,8 @@ class ProgrammedLayer(ChipLayer[H]):
 def _trained(product: Product) -> Tensor:
     """The values whose change makes a new chip. A computed weight also changes with the splices on its sources."""
     if product.parameter is not None:
-        return product.read()
-    return torch.cat([source.detach().flatten() for source in product.sources])
+        return dense(product.read())
+    return torch.cat([dense(source.detach()).flatten() for source in product.sources])
 
 
 def _aliases(a: Tensor, b: Tensor) -> bool:
@@ -249,5 +265,6 @@ def _aliases(a: Tensor, b: Tensor) -> bool:
 
 @on_plain_tensors(ONE_CHIP)
 def _fingerprint(matrix: Tensor) -> int:
-    values = matrix.detach().to("cpu", torch.float32).contiguous().numpy()
+    dtype = torch.complex64 if matrix.is_complex() else torch.float32
+    values = matrix.detach().to("cpu", dtype).contiguous().numpy(force=True)
     return int.from_bytes(hashlib.blake2b(values.data, digest_size=7).digest())

@@ -27,7 +27,7 @@ def peaks(x: Tensor) -> Tensor:
     """The largest magnitude along the last axis, which is kept."""
     if (found := row_peaks(x, TINY)) is not None:
         return found
-    if x.numel() < 2**15:
+    if x.numel() < 2**15 or x.is_complex():
         return wide(x.abs().amax(-1, keepdim=True)).clamp_min_(TINY)
     # Reading a large tensor twice is cheaper than allocating its magnitudes.
     return wide(torch.maximum(x.amax(-1, keepdim=True), x.amin(-1, keepdim=True).neg_())).clamp_min_(TINY)

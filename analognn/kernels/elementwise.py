@@ -6,7 +6,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
@@ -22,6 +22,9 @@ class Elementwise(Planned):
     independent draw for every element. Settings are read from `self` at every call, and may be numbers, tensors that
     broadcast against `x`, or parameters. Further parameters of the formula are operands: `effect(x, scale=s)`.
 
+    The class attribute `on_complex` says what happens to a complex tensor. With "formula", the formula gets it. With
+    "parts", it gets the real and the imaginary part as two signals. With "refuse", the call raises a `TypeError`.
+
     Example:
         >>> class Saturation(ann.nn.Elementwise):
         ...     def formula(self, x, noise):
@@ -29,6 +32,8 @@ class Elementwise(Planned):
         >>> Saturation()(torch.tensor([1.0]))
         tensor([0.5000])
     """
+
+    on_complex: ClassVar[str] = "formula"
 
     if TYPE_CHECKING:  # subclasses choose their own operands
         formula: Callable[..., Tensor]

@@ -27,6 +27,8 @@ def half_step(precision: int) -> float:
 class _Additive(Checked, Elementwise):
     """Zero-mean noise whose one setting, its size, scales a fixed distribution."""
 
+    on_complex = "parts"
+
     @staticmethod
     def _reach(leakage: float) -> float:
         """The magnitude that a draw of size 1 exceeds with probability `leakage`."""
@@ -262,6 +264,7 @@ class FixedMismatch(Checked, Seeded, Elementwise):
         True
     """
 
+    on_complex = "refuse"
     checks: ClassVar[dict[str, Check]] = {
         "gain_std": _settings.non_negative,
         "offset_std": _settings.non_negative,

@@ -40,6 +40,7 @@ class Clamp(Checked, Elementwise):
         [-1.0, 0.5, 1.0]
     """
 
+    on_complex = "parts"
     checks: ClassVar[dict[str, Check]] = {"low": _settings.real, "high": _settings.real}
 
     def __init__(self, low: float | Tensor = -1.0, high: float | Tensor = 1.0) -> None:

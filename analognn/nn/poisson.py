@@ -39,6 +39,7 @@ class PoissonNoise(Checked, Elementwise):
         0.1
     """
 
+    on_complex = "refuse"
     checks: ClassVar[dict[str, Check]] = {"rate": _settings.also(None, _settings.positive)}
 
     def __init__(self, rate: float | Tensor | None) -> None:

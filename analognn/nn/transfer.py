@@ -37,6 +37,7 @@ class BinaryStep(Checked, Elementwise):
         [0.0, 1.0, 1.0]
     """
 
+    on_complex = "refuse"
     checks: ClassVar[dict[str, Check]] = {
         "threshold": _settings.finite,
         "slope": _settings.non_negative,
@@ -103,6 +104,8 @@ class MeasuredCurve(Elementwise):
         >>> curve(torch.tensor([0.5, 1.5, 9.0])).tolist()
         [0.25, 0.625, 0.75]
     """
+
+    on_complex = "refuse"
 
     inputs: Tensor
     outputs: Tensor

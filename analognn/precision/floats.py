@@ -36,6 +36,7 @@ class SmallFloat(Checked, Elementwise):
         [0.3125, 448.0]
     """
 
+    on_complex = "parts"
     checks: ClassVar[dict[str, Check]] = {
         "exponent_bits": _settings.whole(2, 8),
         "mantissa_bits": _settings.whole(0, 23),

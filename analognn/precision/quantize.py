@@ -43,6 +43,7 @@ class Quantize(Checked, Elementwise):
         [-3.0, 0.0, 2.0]
     """
 
+    on_complex = "parts"
     checks: ClassVar[dict[str, Check]] = {
         "bits": _settings.whole(1, 32),
         "bound": _settings.also("max", _settings.positive),

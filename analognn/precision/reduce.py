@@ -38,6 +38,7 @@ class ReducePrecision(Checked, Elementwise):
         [0.0, 0.25, -0.75]
     """
 
+    on_complex = "parts"
     checks: ClassVar[dict[str, Check]] = {"precision": _settings.precision, "divide": _settings.fraction}
 
     def __init__(self, precision: int | Tensor, divide: float | Tensor = 0.5) -> None:
@@ -70,6 +71,7 @@ class StochasticReducePrecision(Checked, Elementwise):
         ([0.0, 0.25], 0.1)
     """
 
+    on_complex = "parts"
     checks: ClassVar[dict[str, Check]] = {"precision": _settings.precision}
 
     def __init__(self, precision: int | Tensor) -> None:

@@ -28,6 +28,7 @@ from analognn.kernels.backends.kernel import is_plain
 from analognn.kernels.reductions import same_bits
 from analognn.kernels.rng.keys import scope_from, scope_position
 from analognn.kernels.runtime.chain_plan import plan_of
+from analognn.kernels.runtime.sparse import dense
 from analognn.kernels.surrogate import straight_through_shared
 
 T = TypeVar("T")
@@ -42,6 +43,9 @@ def run_on_chip(
     weight: Tensor,
     bias: Tensor | None = None,
 ) -> Tensor:
+    x, weight = dense(x), dense(weight)  # a chip has a device for every weight, and drives every row
+    if weight.is_complex() and hasattr(layer.module, "check_complex"):
+        layer.module.check_complex()  # type: ignore[operator]
     token = current_host.set(_Host(context, layer, run, weight))
     try:
         return layer.run(run, x, weight, bias, product)

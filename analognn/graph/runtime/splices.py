@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from analognn._torch_private import is_plain_eager
 from analognn.graph.errors import GraphError, name_node
 from analognn.graph.runtime.run_state import RunState
 from analognn.kernels import Chain, fusible, stream_id
+from analognn.kernels.runtime.sparse import SPARSE, dense, in_layout_of
+from analognn.kernels.runtime.unfused import ComplexRefused
 
 Named = list[tuple[str, nn.Module]]
 
@@ -29,6 +32,7 @@ class SplicedChain:
         self.named, self.keeps_shape = named, keeps_shape
         self.names, self.modules = [name for name, _ in named], [module for _, module in named]
         self.fusible = all(map(fusible, self.modules))
+        self._on_parameter = any(name.startswith("param(") for name in self.names)
         self.chain = Chain(*before, *self.modules, *after)
         streams = [stream_id(name.rpartition(" ")[0]) for name in self.names]
         self._streams = [*[None] * len(before), *streams, *[None] * len(after)]
@@ -37,9 +41,13 @@ class SplicedChain:
         return SplicedChain(self.named + other.named, self.keeps_shape or other.keeps_shape)
 
     def __call__(self, run: RunState, x: Tensor, **operands: Any) -> Tensor:
+        sparse = _SparseGradient() if self._on_parameter and x.ndim == 2 and _has_backward() else None
+        x = x if sparse is None else sparse.before(x)
         try:
             # Someone else's module may write to its input, which is a parameter or has other readers.
             y = self.chain.run(x if self.fusible else x.clone(), run.keys(self._streams), **operands)
+        except ComplexRefused as error:
+            raise GraphError(f"At {self.names[0].rpartition('[')[0]}, {error}") from None
         except Exception as error:
             name_node(error, ", ".join(self.names))
             raise
@@ -50,7 +58,31 @@ class SplicedChain:
                 f'"{self.names[-1]}" turned shape {tuple(x.shape)} into {tuple(y.shape)}, where the shape must stay. '
                 "To change a shape, use replace()."
             )
-        return y
+        return y if sparse is None else sparse.after(y)
+
+
+def _has_backward() -> bool:
+    return torch.is_grad_enabled() and is_plain_eager()
+
+
+class _SparseGradient:
+    """Takes a sparse embedding's gradient through the splices on its weight: dense inside, and sparse again after."""
+
+    def __init__(self) -> None:
+        self._arrived: list[Tensor] = []
+
+    def after(self, y: Tensor) -> Tensor:
+        return Tap.apply(self._enter, y) if y.requires_grad and y.layout not in SPARSE else y
+
+    def before(self, x: Tensor) -> Tensor:
+        return Tap.apply(self._leave, x) if x.requires_grad and x.layout not in SPARSE else x
+
+    def _enter(self, grad: Tensor) -> list[Tensor]:
+        self._arrived = [grad] if grad.is_sparse else []
+        return [dense(grad)]
+
+    def _leave(self, grad: Tensor) -> list[Tensor]:
+        return [in_layout_of(self._arrived.pop(), grad) if self._arrived else grad]
 
 
 class Tap(torch.autograd.Function):
@@ -85,4 +117,4 @@ def _with_gradient_effects(effects: SplicedChain, run: RunState, x: Tensor) -> T
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x
     run = RunState(run.key, run.spec)  # the graph must not keep what belongs to the call
-    return Tap.apply(lambda grad: [effects(run, grad.to_dense() if grad.is_sparse else grad)], x)
+    return Tap.apply(lambda grad: [in_layout_of(grad, effects(run, dense(grad)))], x)

@@ -24,6 +24,8 @@ class ReadNoise(Elementwise):
         tensor([1., 1.])
     """
 
+    on_complex = "refuse"
+
     def __init__(self, std: float) -> None:
         super().__init__()
         self.std = std
@@ -50,6 +52,8 @@ class IRDrop(Elementwise):
         >>> ann.hardware.IRDrop()(sums, load=sums, exposed=exposed, rows=512).round()
         tensor([447.])
     """
+
+    on_complex = "refuse"
 
     def __init__(self, scale: float = 1.0) -> None:
         super().__init__()

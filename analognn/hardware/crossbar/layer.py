@@ -32,6 +32,7 @@ from analognn.hardware.layer import ProgrammedLayer
 from analognn.hardware.tiles import Tiles, cut
 from analognn.kernels import Chain, Elementwise, StraightThrough, straight_through
 from analognn.kernels.elementwise import operand_names
+from analognn.kernels.runtime.sparse import dense, in_layout_of
 from analognn.kernels.surrogate import straight_through_shared
 from analognn.nn import GaussianNoise
 
@@ -177,7 +178,9 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         if (parameter := product.parameter) is None:
             self.trained = True  # it cannot be written, so from now on the rule acts on its way to the chip
         elif parameter.requires_grad:
-            self.update_rule.after_step(product.storage.view(parameter))
+            self.update_rule.after_step(product.storage.view(weight := dense(parameter)))
+            if weight is not parameter:
+                parameter.copy_(in_layout_of(parameter, weight))
 
     def realise(self, matrix: Tensor, product: Product) -> tuple[Tensor, Tensor]:
         return program_tiles(self, matrix, Tiles(product, cut(matrix.shape[1], self.hardware.rows)))
@@ -197,6 +200,12 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
     @property
     def has_input_range(self) -> bool | None:
         return bool(self.range.steps) if self.inputs is not None or self.outputs is not None else None
+
+    @property
+    def takes_complex(self) -> bool:
+        """Conductances and converters are real, so only a chip that changes nothing does."""
+        converts = self.inputs is not None or self.weights is not None or self._reads_tiles
+        return not (converts or self._has_devices or self._updates)
 
     @property
     def earliest_age(self) -> float:

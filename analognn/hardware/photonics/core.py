@@ -15,6 +15,7 @@ from analognn.hardware.layer import ProgrammedLayer
 from analognn.hardware.photonics.detector import Receiver
 from analognn.hardware.tiles import Tiles
 from analognn.kernels import Elementwise
+from analognn.kernels.runtime.sparse import dense
 from analognn.precision import ReducePrecision
 
 R = TypeVar("R", bound=Receiver)
@@ -88,7 +89,7 @@ def working_dtype(matrix: Tensor) -> torch.dtype:
 
 
 def finite(tensor: Tensor) -> Tensor:
-    return tensor.nan_to_num(0.0, 0.0, 0.0)
+    return tensor.resolve_conj().nan_to_num(0.0, 0.0, 0.0)
 
 
 def converter(bits: int | None) -> nn.Module:
@@ -127,4 +128,4 @@ def read_phases(net: nn.Module, only: Any = None) -> dict[str, dict[str, Tensor]
         among = "" if only is None else f" among {only!r}"
         raise ValueError(f"read_phases found no layer on an MZIMesh or a RingBank{among}. Convert the model first.")
     with torch.no_grad():
-        return {layer.name: layer.module.controls(layer.product.read(), layer.product) for layer in layers}
+        return {layer.name: layer.module.controls(dense(layer.product.read()), layer.product) for layer in layers}

@@ -76,6 +76,7 @@ class DetectorNoise(Checked, Elementwise):
         0.015
     """
 
+    on_complex = "parts"
     checks: ClassVar[dict[str, Check]] = {
         name: _settings.non_negative if name in ("temperature", "dark_current") else _settings.positive
         for name in _SETTINGS

@@ -175,14 +175,17 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         """Balanced homodyne detection, with a local oscillator as strong as a full-scale input.
 
         For an output field z, the pair's currents differ by 2·Re z and add up to 1 + |z|², in units of `power`.
+        A complex layer has a pair for each quadrature behind a 90° hybrid, which gives each pair half of the light. Its
+        currents differ by Re z or Im z, and add up to (1 + |z|²) / 2.
         """
         size, weights = self.hardware.size, transfer.gains.square().sum(1)
         light = readings = product.per_output(weights)
         for part in (transfer.matrix, transfer.spill):
-            for start in range(0, product.rows, size):
+            for start in range(0, part.shape[1], size):
                 field = product(x, part[:, start : start + size], start=start)
+                field = field.abs() if field.is_complex() else field
                 light = torch.addcmul(light, field, field)
-        return light / 4, readings / 4
+        return (light / 2, readings) if x.is_complex() else (light / 4, readings / 4)
 
     def _plan(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The phases of both meshes, those of the attenuators, and the gains."""
@@ -191,7 +194,7 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         phases, psi, gains = empty(2, count, size * size), empty(count, size), empty(count)
         for piece in _pieces(blocks):
             u, singular, vh = torch.linalg.svd(_double(blocks[piece]))
-            # Each pair of singular vectors has a free sign. Fixing it keeps LAPACK's choice out of the chip's errors.
+            # Each pair of singular vectors has a free phase. Fixing it keeps LAPACK's choice out of the chip's errors.
             signs = u.gather(-2, u.abs().argmax(-2, keepdim=True)).sgn()
             exact = clements.decompose(torch.stack([vh * signs.mT, u * signs.conj()]))
             gains[piece] = largest = singular[:, 0]
@@ -248,8 +251,12 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
     def _assemble(self, fields: Tensor, gains: Tensor, like: Tensor, product: Product) -> Transfer:
         dtype, outputs = working_dtype(like), product.outputs // product.groups
         gains = gains.reshape(self._grid).repeat_interleave(self.hardware.size, dim=1)[:, :outputs].flatten(0, 1)
+        gains = gains.to(like.device, dtype.to_real())
+        if like.is_complex():  # both quadratures are read, so no light is spilt
+            matrix = self._join(fields, product).to(like.device, dtype)
+            return Transfer(matrix, gains, gains.new_empty(len(matrix), 0))
         matrix, spill = (self._join(part, product).to(like.device, dtype) for part in (fields.real, fields.imag))
-        return Transfer(matrix, gains.to(like.device, dtype), spill)
+        return Transfer(matrix, gains, spill)
 
     def _blocks(self, matrix: Tensor, product: Product) -> Tensor:
         """Cut the matrix up, padded with zeros. Groups have inputs of their own, so no block spans two."""

@@ -117,6 +117,11 @@ class RingLayer(PhotonicLayer[RingBank]):
         self.dac = converter(hardware.detuning_bits)
         self.jitter = GaussianNoise(hardware.detuning_noise) if hardware.detuning_noise else nn.Identity()
 
+    @property
+    def takes_complex(self) -> bool:
+        """Rings weight the power of the light, which has no phase."""
+        return False
+
     def controls(self, matrix: Tensor, product: Product) -> dict[str, Tensor]:
         """`detuning`, `[outputs, rows]`, in radians, and the digital `gain` of each bank, `[outputs, banks]`."""
         hardware, (low, high) = self.hardware, self.weight_range

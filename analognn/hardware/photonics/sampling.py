@@ -30,7 +30,7 @@ def simulate_some(
     order = ranks.argsort(stable=True)
     order = order[norms[order] > 0]
     if not len(order):
-        return torch.complex(blocks, blocks), norms
+        return blocks.to(torch.complex128), norms
     lenders: list[int] = []
     source = torch.zeros(len(blocks), dtype=torch.int64, device="cpu")
     for kind in kinds.unique():
@@ -42,6 +42,6 @@ def simulate_some(
 
     units = blocks[lenders] / norms[lenders, None, None]
     fields, gains = simulate(units)
-    factors = (fields * units).sum((1, 2), keepdim=True)
+    factors = (fields * units.conj()).sum((1, 2), keepdim=True)
     rests = (fields - factors * units)[source]
     return rests.mul_((signs * norms)[:, None, None]).addcmul_(factors[source], blocks), gains[source] * norms

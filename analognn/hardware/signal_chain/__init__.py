@@ -158,6 +158,11 @@ class SignalChainLayer(ChipLayer[SignalChain]):
     def has_input_range(self) -> bool | None:
         return bool(self.input_gain.running > 0) if self.hardware.autorange else None
 
+    @property
+    def takes_complex(self) -> bool:
+        """Its levels are those of real signals, so only a chip that changes nothing does."""
+        return not (len(self.inputs) or len(self.weights) or len(self.outputs))
+
     def chip_points(self, product: Product) -> dict[str, ChipPoint]:
         point = partial(ChipPoint, scaled=self.hardware.autorange)
         return {"inputs": point(self.inputs), "weights": point(self.weights), "sums": point(after=self.outputs)}

@@ -63,7 +63,7 @@ def run_effects(x: Any, module: Planned, keys: Sequence[int | None] | None, oper
     call = ChainCall(operands, keys)
     for step in plan.steps:
         x = step.run(x, call)
-    return x if call.narrow is None else call.restore(x)
+    return x if call.narrow is None and call.sparse is None else call.restore(x)
 
 
 _run_uncompiled = outside_compiler(run_effects)

@@ -13,21 +13,27 @@ from analognn.kernels.context import local
 from analognn.kernels.rng.draws import Noise
 from analognn.kernels.rng.keys import checked_key
 from analognn.kernels.runtime.members import Member
+from analognn.kernels.runtime.sparse import SPARSE, in_layout_of
 from analognn.kernels.surrogate import straight_through
 
 NARROW = (torch.float16, torch.bfloat16)
 
 
+class ComplexRefused(TypeError):
+    """An effect that has no meaning for complex numbers was given some."""
+
+
 class ChainCall:
     """The state of one pass through a chain."""
 
-    __slots__ = ("found", "narrow", "operands", "scopes")
+    __slots__ = ("found", "narrow", "operands", "scopes", "sparse")
 
     def __init__(self, operands: dict[str, Any], keys: Sequence[int | None] | None) -> None:
         self.operands = operands
         self.scopes = None if keys is None else [local.scope if key is None else [checked_key(key), 0] for key in keys]
         self.found: dict[Member, dict[str, Any]] = {}
         self.narrow: torch.dtype | None = None  # the dtype to return to, while computing in float32
+        self.sparse: Tensor | None = None  # a tensor with the layout to return to, while computing on dense values
 
     def rehearsal(self) -> ChainCall:
         """A call that will draw the same noise as this one. It puts a copy of the enclosing scope in force."""
@@ -60,14 +66,22 @@ class ChainCall:
     def widen(self, x: Any, member: Member) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(f"{type(member.module).__name__} takes one tensor, but was given a {type(x).__name__}.")
+        x = self.densify(x)
         if x.dtype in NARROW:
             self.narrow = x.dtype
             return x.float()
         return x
 
+    def densify(self, x: Tensor) -> Tensor:
+        if x.layout in SPARSE:
+            self.sparse, x = x, x.to_dense()
+        return x
+
     def restore(self, x: Any) -> Any:
         if self.narrow is not None:
             x, self.narrow = x.to(self.narrow), None
+        if self.sparse is not None:
+            x, self.sparse = in_layout_of(self.sparse, x), None
         return x
 
 
@@ -98,8 +112,20 @@ class Single:
         self.member = member
 
     def run(self, x: Any, call: ChainCall) -> Tensor:
+        effect, x = self.member.module, call.widen(x, self.member)
+        if not x.is_complex() or effect.on_complex == "formula":
+            return self._apply(x, call)
+        if effect.on_complex != "parts":
+            raise ComplexRefused(
+                f"{type(effect).__name__} is defined for real signals, but was given {x.dtype}. "
+                "Put it where the signal is real, or write an Elementwise whose formula takes complex numbers."
+            )
+        real = self._apply(x.real, call)
+        call.found.pop(self.member, None)  # each part has operands of its own
+        return torch.complex(real, self._apply(x.imag, call))
+
+    def _apply(self, x: Tensor, call: ChainCall) -> Tensor:
         effect = self.member.module
-        x = call.widen(x, self.member)
         operands = call.operands_of(self.member, x)
         given = {
             name: value.to(x.dtype) if _is_real(value) and x.is_floating_point() else value
@@ -145,6 +171,8 @@ class Detour:
     def run(self, x: Any, call: ChainCall) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(f"StraightThrough takes one tensor, but was given a {type(x).__name__}.")
+        x = call.densify(x)
+        sparse, call.sparse = call.sparse, None  # it stays dense until it has its gradient
         y = x.detach()
         with torch.no_grad():
             if self.steps and isinstance(self.steps[0], Other):
@@ -157,4 +185,5 @@ class Detour:
                 f"The modules in a StraightThrough turned shape {tuple(x.shape)} into {got}, so the gradient cannot "
                 "pass unchanged. Move the module that does so out of it."
             )
+        call.sparse = sparse
         return straight_through(y, x) if x.is_floating_point() or x.is_complex() else y
