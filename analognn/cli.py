@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _plain_errors(after_interrupt: str = "") -> Iterator[None]:
-    """Anything else is a bug, here or in the user's model, and keeps its traceback."""
+    """Anything else is a bug, and keeps its traceback."""
 
     def leave(message: str, status: int) -> NoReturn:
         print(message.strip(), file=sys.stderr)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from analognn.experiment.errors import ExperimentError
+from analognn.experiment.errors import ExperimentError, blaming_model
 
 
 def import_callable(name: str) -> Callable[..., Any]:
@@ -16,12 +16,13 @@ def import_callable(name: str) -> Callable[..., Any]:
     # `python -m analognn` looks in the current folder, and the `analognn` script is to be the same program.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    try:
-        found = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, SyntaxError) as error:
-        raise ExperimentError(
-            f'"{name}" cannot be imported: {error}. The module must be in the current folder or on PYTHONPATH.'
-        ) from error
+    with blaming_model(f'"{name}" cannot be imported'):
+        try:
+            found = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, SyntaxError) as error:
+            raise ExperimentError(
+                f'"{name}" cannot be imported: {error}. The module must be in the current folder or on PYTHONPATH.'
+            ) from error
     if not callable(found):
         raise ExperimentError(f'"{name}" is a {type(found).__name__}. Name a function or a class.')
     return found

@@ -9,6 +9,7 @@ import math
 import random
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -23,7 +24,7 @@ from analognn.experiment.checkpoint import Checkpoint, restore
 from analognn.experiment.config import Experiment, TrainingTable
 from analognn.experiment.data import split
 from analognn.experiment.distributed import Team
-from analognn.experiment.errors import ExperimentError, RunStopped
+from analognn.experiment.errors import ExperimentError, RunStopped, blaming_model
 from analognn.experiment.models import build_model
 
 _CALIBRATION_IMAGES = 1024
@@ -49,19 +50,46 @@ class Trainer:
         self.facts = _facts(data)
         self.reseed(_BUILD)
         options = experiment.model.model_extra or {}
-        model = build_model(experiment.model.name, data.shape, len(data.classes), **options).to(team.device)
-        example = data.example.to(team.device)
-        _check_fit(model, example, len(data.classes), experiment.model.name)
+        name, example = experiment.model.name, data.example.to(team.device)
+        with blaming_model(f'The model "{name}" cannot be built'):
+            model = build_model(name, data.shape, len(data.classes), **options).to(team.device)
+        _check_fit(model, example, len(data.classes), name)
+        self._try_single_images(model, example[:1])
         # A copy, because a crossbar would clip the weights of the digital model as they are trained.
         apart = not self.settings.hardware_aware and experiment.hardware.name != "digital"
-        self.net = chips.convert(
-            copy.deepcopy(model) if apart else model, experiment.hardware, example, experiment.seed
-        )
+        with blaming_model(f'The model "{name}" cannot be put on "{experiment.hardware.name}"'):
+            self.net = chips.convert(
+                copy.deepcopy(model) if apart else model, experiment.hardware, example, experiment.seed
+            )
         self.net.to(team.device)
         chips.set_age(self.net, experiment.hardware)  # an impossible age is refused now, not after an epoch
         self.trainee = model if apart else self.net
         self.optimizer = _optimizer(self.trainee, self.settings)
         self.parallel = team.wrap(self.trainee)
+
+    def _batch_sizes(self, training: bool) -> list[int]:
+        """Of the batches that any of the processes gets."""
+        size, ranks = self.settings.batch_size, range(self.team.size)
+        if training:
+            batches = loop.cut(torch.arange(len(self.data.train)), size, least=2 * self.team.size)
+            return sorted({len(rows[rank :: self.team.size]) for rows in (batches[0], batches[-1]) for rank in ranks})
+        shares = (len(self.data.test.shard(rank, self.team.size)) for rank in ranks)
+        return sorted({count for share in shares for count in (min(share, size), share % size)} - {0})
+
+    def _running_model(self, training: bool) -> AbstractContextManager[None]:
+        sizes, stage = self._batch_sizes(training), "training" if training else "evaluation"
+        shapes = " or ".join(str((size, *self.data.shape)) for size in sizes)
+        advice = f"training.batch_size = {self.settings.batch_size} makes a batch of one image: try another size."
+        failure = f'The model "{self.experiment.model.name}" fails in {stage}, on a batch of shape {shapes}'
+        return blaming_model(failure, advice if 1 in sizes else "")
+
+    def _try_single_images(self, model: nn.Module, image: Tensor) -> None:
+        """Batch normalisation and `squeeze()` fail on a batch of one. Find out before anything is written."""
+        for training in (mode for mode in (True, False) if 1 in self._batch_sizes(mode)):
+            with self._running_model(training), loop.evaluating(model):
+                state = copy.deepcopy(model.state_dict())
+                model.train(training)(image).argmax(1)
+                model.load_state_dict(state)
 
     def reseed(self, stage: int, rank: int = 0) -> None:
         """Each stage of each epoch has its own seed. So a resumed run draws what an unbroken one does."""
@@ -82,7 +110,8 @@ class Trainer:
         steps = itertools.count(done * len(batches))
         rates = (self.settings.lr * decay(step / (epochs * len(batches))) for step in steps)
         self.reseed(_TRAIN, self.team.rank)
-        with tqdm(batches, desc=f"epoch {done + 1}/{epochs}", leave=False, disable=None if progress else True) as bar:
+        bar = tqdm(batches, desc=f"epoch {done + 1}/{epochs}", leave=False, disable=None if progress else True)
+        with bar, self._running_model(training=True):
             train = loop.train_epoch(self.parallel, self._load(bar), self.optimizer, rates, self.team.all_finite)
         train = self.team.total(train)
         self._deploy()
@@ -107,7 +136,9 @@ class Trainer:
     def test(self, net: nn.Module) -> loop.Tally:
         self.reseed(_TEST, self.team.rank)
         share = self.data.test.shard(self.team.rank, self.team.size)
-        return self.team.total(loop.measure(net, share, self.settings.batch_size))
+        with self._running_model(training=False):
+            tally = loop.measure(net, share, self.settings.batch_size)
+        return self.team.total(tally)
 
     def _load(self, batches: tqdm[Tensor]) -> Iterator[tuple[Tensor, Tensor, float]]:
         for rows in batches:
@@ -129,7 +160,7 @@ class Trainer:
             self.net.load_state_dict(self.trainee.state_dict())
             images = self.data.train.subset(_CALIBRATION_IMAGES)
             batches = [x.to(self.team.device) for x, _ in images.batches(self.settings.batch_size)]
-            with loop.evaluating(self.net):
+            with blaming_model(f'The model "{self.experiment.model.name}" fails in calibration'):
                 analognn.hardware.calibrate(self.net, batches)
         chips.program(self.net, hardware, self.experiment.seed)
         chips.set_age(self.net, hardware)
@@ -168,13 +199,9 @@ def _facts(data: split.Data) -> dict[str, Any]:
 def _check_fit(model: nn.Module, example: Tensor, classes: int, name: str) -> None:
     """Try a batch now, so that a model that does not suit the data is refused before anything is written."""
     advice = 'A factory is told both if it has parameters named "shape" and "classes".'
-    try:
-        with loop.evaluating(model):
-            output = model(example)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise ExperimentError(
-            f'The model "{name}" fails on a batch of shape {tuple(example.shape)}: {error}. {advice}'
-        ) from error
+    failure = f'The model "{name}" fails on a batch of shape {tuple(example.shape)}'
+    with blaming_model(failure, advice), loop.evaluating(model):
+        output = model(example)
     if not (
         isinstance(output, Tensor) and output.ndim == 2 and len(output) == len(example) and output.shape[1] >= classes
     ):

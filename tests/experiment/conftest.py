@@ -38,6 +38,19 @@ def fixed(inputs=64, outputs=10):
     return nn.Sequential(nn.Flatten(), nn.Linear(inputs, outputs))
 
 
+class Faulty(nn.Linear):
+    def __init__(self, fault):
+        super().__init__(64, 10)
+        self.fault = fault
+
+    def forward(self, x):
+        assert self.fault != "always", "too\\nsmall"
+        if self.fault == "training" and self.training and torch.is_grad_enabled():
+            raise IndexError("no such row")
+        scores = super().forward(x.flatten(1))
+        return scores.squeeze() if self.fault == "squeeze" else scores
+
+
 def text():
     return "no model"
 

@@ -20,7 +20,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from analognn.experiment.errors import ExperimentError, RunStopped
+from analognn.experiment.errors import ExperimentError, ModelError, RunStopped
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
 
@@ -105,10 +105,17 @@ def _attempt(job: Mapping[str, Any], loader: Callable[..., Any]) -> dict[str, An
         os.chdir(job["cwd"])
     try:
         return {"metrics": run.run(config.resolve(job["experiment"]), folder, resume=True, loader=loader)}
+    except ModelError as error:
+        return _unforeseen(error.__cause__, error.advice)
     except (ExperimentError, RunStopped) as error:
         return {"error": str(error)}
     except Exception as error:
-        return {"error": f"{type(error).__name__}: {error}", "traceback": traceback.format_exc()}
+        return _unforeseen(error)
+
+
+def _unforeseen(error: BaseException | None, advice: str = "") -> dict[str, Any]:
+    """The traceback goes to a file in the trial's folder."""
+    return {"error": f"{type(error).__name__}: {error}{advice and f'. {advice}'}", "traceback": traceback.format_exc()}
 
 
 if __name__ == "__main__":
