@@ -25,6 +25,8 @@ def setting(
     off: Any = dataclasses.MISSING,
     needs: tuple[str, ...] = (),
     brings: tuple[str, ...] = (),
+    acts_through: tuple[str, ...] = (),
+    idle: tuple[Any, ...] = (),
     at_least: float | None = None,
     above: float | None = None,
     at_most: float | None = None,
@@ -37,6 +39,9 @@ def setting(
         off: The value that turns this imperfection off, which `ideal()` uses. Without one, `ideal()` keeps the default.
         needs: The names of settings that must be on while this one is. `ideal` turns them on with it.
         brings: The names of further settings that `ideal` turns on with it, although it is no mistake to turn them off.
+        acts_through: For a setting without `off`, which only says how other imperfections act: their names. If it is
+            given to `ideal` while all of those are off, the first is turned on.
+        idle: The values of such a setting that ask for nothing.
         at_least: The lowest value that is allowed. All four limits are in the setting's own unit.
         above: A number that the value must be greater than.
         at_most: The highest value that is allowed.
@@ -56,6 +61,7 @@ def setting(
     """
     limits = within(at_least=at_least, above=above, at_most=at_most, below=below)
     metadata: dict[str, Any] = {"limits": limits, "needs": needs, "brings": needs + brings}
+    metadata |= {"acts_through": acts_through, "idle": idle}
     if off is not dataclasses.MISSING:
         metadata["off"] = off
     return dataclasses.field(default=default, metadata=metadata)
@@ -124,7 +130,8 @@ class Description:
         """Make a description with every imperfection off but for those given, to study them one at a time.
 
         Args:
-            **settings: The settings to keep on, with their values. One that needs another brings that one's default.
+            **settings: The settings to keep on, with their values. One that cannot act without another brings that
+                one's default.
 
         Returns:
             The new description.
@@ -134,6 +141,10 @@ class Description:
             TypeError: A value has the wrong type.
         """
         cls._check_names(settings)
+        for name in (given := dict(settings)):
+            others = cls.__dataclass_fields__[name].metadata.get("acts_through", ())
+            if others and cls._is_on(name, given) and not any(cls._is_on(one, given) for one in others):
+                settings.setdefault(others[0], cls.__dataclass_fields__[others[0]].default)
         values = cls._off() | settings
         while missing := {needed for _, needed in cls._unmet(values, "brings")} - settings.keys():
             defaults = {name: cls.__dataclass_fields__[name].default for name in missing}
@@ -222,6 +233,14 @@ class Description:
     @classmethod
     def _off(cls) -> dict[str, Any]:
         return {field.name: field.metadata["off"] for field in dataclasses.fields(cls) if "off" in field.metadata}
+
+    @classmethod
+    def _is_on(cls, name: str, given: Mapping[str, Any]) -> bool:
+        """Whether `ideal(**given)` asks for this setting to act."""
+        metadata = cls.__dataclass_fields__[name].metadata
+        return name in given and given[name] not in (
+            [metadata["off"]] if "off" in metadata else metadata.get("idle", ())
+        )
 
     @classmethod
     def _unmet(cls, values: Mapping[str, Any], relation: str) -> list[tuple[str, str]]:

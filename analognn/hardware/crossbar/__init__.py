@@ -67,7 +67,7 @@ class Crossbar(Description):
     drift_compensation: bool = setting(True, off=False, brings=("device",))
     stuck_off: float = setting(0.0, off=0.0, at_least=0, at_most=1)
     stuck_on: float = setting(0.0, off=0.0, at_least=0, at_most=1)
-    learn_range: bool = True
+    learn_range: bool = setting(True, idle=(False,), acts_through=("dac_bits",))
 
     def check(self) -> None:
         if self.stuck_off + self.stuck_on > 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -25,18 +25,11 @@ class Receiver(Description):
     """The detector settings that both cores have. `power=None` turns detector noise off; see `DetectorNoise`."""
 
     power: float | None = setting(1e-4, off=None, above=0)
-    bandwidth: float = setting(10e9, above=0)
-    load: float = setting(50.0, above=0)
-    temperature: float = setting(300.0, at_least=0)
-    responsivity: float = setting(IDEAL_RESPONSIVITY, above=0)
-    dark_current: float = setting(0.0, at_least=0)
-
-    @classmethod
-    def ideal(cls, **settings: Any) -> Any:
-        """Every imperfection off, but for those given. Any detector setting brings the default `power`."""
-        if settings.keys() & set(_SETTINGS):
-            settings.setdefault("power", Receiver.power)
-        return super().ideal(**settings)
+    bandwidth: float = setting(10e9, above=0, acts_through=("power",))
+    load: float = setting(50.0, above=0, acts_through=("power",))
+    temperature: float = setting(300.0, at_least=0, acts_through=("power",))
+    responsivity: float = setting(IDEAL_RESPONSIVITY, above=0, acts_through=("power",))
+    dark_current: float = setting(0.0, at_least=0, acts_through=("power",))
 
     def detector(self) -> DetectorNoise | None:
         return None if self.power is None else DetectorNoise(**{name: getattr(self, name) for name in _SETTINGS})

@@ -75,7 +75,9 @@ class MZIMesh(Receiver):
     crosstalk: float = setting(0.005, off=0.0, at_least=0, at_most=1)
     phase_noise: float = setting(0.005, off=0.0, at_least=0)
     splitter_error: float = setting(0.02, off=0.0, at_least=0)
-    phase_lock: bool = True
+    phase_lock: bool = setting(
+        True, idle=(True,), acts_through=("crosstalk", "phase_bits", "heater_error", "phase_noise", "splitter_error")
+    )
     train_blocks: int | None = setting(64, at_least=1)
 
     def build(self, product: Product) -> nn.Module:

@@ -1,12 +1,13 @@
 """The signal chain of Shah and Youngblood (APL Machine Learning 1(2), 2023): normalise, round, add noise."""
 
+# ruff: noqa: RUF009 (`setting` makes a dataclass field)
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from torch import Tensor, nn
 
@@ -28,6 +29,8 @@ Rounding = Literal["nearest", "stochastic"]
 NoiseKind = Literal["gaussian", "laplace", "uniform", "poisson"]
 Same = Literal["same"]
 
+_SIGNALS = ("input", "weight", "output")
+_OWN_NORMALIZATIONS = tuple(f"{signal}_normalization" for signal in _SIGNALS)
 _ARRAY = Array()
 _ROUNDINGS: dict[str, Callable[[int], nn.Module]] = {
     "nearest": ReducePrecision,
@@ -39,6 +42,10 @@ _NOISES: dict[str, Callable[[float, int], nn.Module]] = {
     "uniform": UniformNoise.from_leakage,
     "poisson": PoissonNoise.from_leakage,
 }
+
+
+def _kind(default: str, *acts_through: str) -> Any:
+    return setting(default, acts_through=acts_through, idle=(None, "same"))
 
 
 @dataclass(frozen=True)
@@ -73,22 +80,44 @@ class SignalChain(Description):
 
     precision: int | None = setting(16, off=None, at_least=1, below=2**31)
     leakage: float = setting(0.5, off=0.0, needs=("precision",), at_least=0, below=1)
-    autorange: bool = False
-    normalization: Normalization | None = setting("clamp", off=None)  # noqa: RUF009 (it is a dataclass field)
-    rounding: Rounding | None = "nearest"
-    noise: NoiseKind | None = "gaussian"
-    input_normalization: Same | Normalization | None = "same"
-    input_rounding: Same | Rounding | None = "same"
-    input_noise: Same | NoiseKind | None = "same"
-    weight_normalization: Same | Normalization | None = "same"
-    weight_rounding: Same | Rounding | None = "same"
-    weight_noise: Same | NoiseKind | None = "same"
-    output_normalization: Same | Normalization | None = "same"
-    output_rounding: Same | Rounding | None = "same"
-    output_noise: Same | NoiseKind | None = "same"
+    autorange: bool = setting(
+        False, idle=(False,), acts_through=("normalization", "precision", "leakage", *_OWN_NORMALIZATIONS)
+    )
+    normalization: Normalization | None = setting("clamp", off=None)
+    rounding: Rounding | None = _kind("nearest", "precision")
+    noise: NoiseKind | None = _kind("gaussian", "leakage")
+    input_normalization: Same | Normalization | None = _kind("same")
+    input_rounding: Same | Rounding | None = _kind("same", "precision")
+    input_noise: Same | NoiseKind | None = _kind("same", "leakage")
+    weight_normalization: Same | Normalization | None = _kind("same")
+    weight_rounding: Same | Rounding | None = _kind("same", "precision")
+    weight_noise: Same | NoiseKind | None = _kind("same", "leakage")
+    output_normalization: Same | Normalization | None = _kind("same")
+    output_rounding: Same | Rounding | None = _kind("same", "precision")
+    output_noise: Same | NoiseKind | None = _kind("same", "leakage")
+
+    @classmethod
+    def ideal(cls, **settings: Any) -> Self:
+        """Make a chip with every imperfection off but for those given, to study them one at a time.
+
+        Args:
+            **settings: The settings to keep on. A kind of rounding brings the default `precision`, and a kind of noise
+                the default `leakage` too. One that is named for a single signal then acts on that signal alone.
+
+        Returns:
+            The new description.
+
+        Raises:
+            ValueError: A name is unknown, or a value is not allowed.
+            TypeError: A value has the wrong type.
+        """
+        for step, sizes in ("noise", {"leakage"}), ("rounding", {"leakage", "precision"}):
+            if sizes.isdisjoint(settings) and any(cls._is_on(f"{signal}_{step}", settings) for signal in _SIGNALS):
+                settings.setdefault(step, None)
+        return super().ideal(**settings)
 
     def check(self) -> None:
-        for signal in ("input", "weight", "output"):
+        for signal in _SIGNALS:
             self._effects(signal)  # Poisson noise cannot reach every leakage
 
     def build(self, product: Product) -> nn.Module:
