@@ -76,4 +76,5 @@ class ChipState:
     age: float | None = None  # None for a new chip
     calibrated: bool = False
     calibration: ExitStack[Any] | None = None  # open while `calibrate` runs its batches
+    row: Any = None  # the one that `evaluate_chips` is measuring
     loaded: frozenset[str] = frozenset()  # layers that have yet to run, whose seed and age came from a checkpoint

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,9 +16,11 @@ from torch import Tensor, nn
 
 from analognn import graph
 from analognn._wording import suggest
-from analognn.graph.introspect import Conversion, chosen_conversions
+from analognn.graph.introspect import Conversion, chosen_conversions, display
 from analognn.hardware import after_step
-from analognn.hardware.layer import ChipLayer
+from analognn.hardware.batches import call_with
+from analognn.hardware.chip_row import ChipRow
+from analognn.hardware.layer import ChipLayer, ProgrammedLayer
 from analognn.kernels import derive, stream_id
 
 
@@ -30,6 +33,7 @@ def calibrate(net: nn.Module, batches: Iterable[Any]) -> None:
     Args:
         net: A converted network, or a module that contains one.
         batches: Each is a tensor, a tuple of arguments or a dict of keywords for `net`. Leave the labels out.
+            A list, tuple or dict that is like the first argument of the example call is passed as that argument.
 
     Raises:
         TypeError: `batches` is a single batch, or a batch does not fit the model's arguments.
@@ -52,11 +56,12 @@ def calibrate(net: nn.Module, batches: Iterable[Any]) -> None:
         count = 0
         for count, batch in enumerate(batches, 1):
             try:
-                _call(net, batch)
+                call_with(net, batch)
             except TypeError as error:
                 error.add_note(
                     f"calibrate passed all of batch {count} to the network. "
-                    "If it holds labels, leave them out: calibrate(net, (x for x, y in loader))."
+                    "If it holds labels, leave them out: calibrate(net, (x for x, y in loader)). "
+                    "If the model takes it as one argument, wrap it in a tuple: calibrate(net, [(batch,)])."
                 )
                 raise
         if not count:
@@ -194,7 +199,8 @@ def evaluate_chips(
 ) -> list[dict[str, Any]]:
     """Measure a network on many simulated chips, at many ages.
 
-    The network and torch's generator are left as they were.
+    A row keeps its seed and age even if the metric changes, swaps or loads the weights. Afterwards the chips, the
+    training flags and torch's generator are as they were. What the metric did to the model's own weights stays.
 
     Args:
         net: A converted network, or a module that contains one.
@@ -209,7 +215,8 @@ def evaluate_chips(
 
     Raises:
         TypeError: `chips` or `ages` is of the wrong type.
-        ValueError: Either is empty, the device does not cover an age, or the metric returns nothing.
+        ValueError: Either is empty, the device does not cover an age, or the metric returns nothing. Or the metric last
+            ran a layer at another seed or age, or in a training mode that passes the devices by.
 
     Example:
         >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
@@ -233,16 +240,39 @@ def evaluate_chips(
     moments: list[Any] = times or [None]
     rows = []
     bar = tqdm(total=len(seeds) * len(moments), desc="chips", disable=not progress)
-    with bar, evaluating(net), _restoring(net), torch.random.fork_rng(devices=[]):
-        for seed in seeds:
-            program(net, seed)
-            for age in moments:
-                if age is not None:
-                    drift(net, age)
+    with bar, _restoring(net), torch.random.fork_rng(devices=[]):
+        for seed, age in itertools.product(seeds, moments):
+            with evaluating(net), _on_one_chip(net, ChipRow(seed, age)):
                 torch.default_generator.manual_seed(derive(seed, stream_id("evaluation")))
                 rows.append({"seed": seed, "age": age} | _columns(metric(net)))
-                bar.update()
+            bar.update()
     return rows
+
+
+@contextmanager
+def _on_one_chip(net: nn.Module, row: ChipRow) -> Iterator[None]:
+    """Program and age the chip of one row, and afterwards refuse the row if something else was measured."""
+    program(net, row.seed)
+    if row.age is not None:
+        drift(net, row.age)
+    conversions = _conversions(net, "evaluate_chips")
+    try:
+        for conversion in conversions:
+            conversion.state.row = row  # for the layers that the metric is the first to reach
+        for layer in _hooked(conversions):
+            if isinstance(layer.module, ProgrammedLayer):
+                layer.module.chip_row = row
+        yield
+    finally:
+        mismatches = row.close()
+    if row.age is not None:
+        _ageing(net, [row.age])  # the metric may have changed the device, or built the first layers
+    for layer in _hooked(conversions):
+        if mismatch := mismatches.get(layer.module):
+            raise ValueError(
+                f"The row for seed {row.seed} and age {row.age} would be mislabelled: the metric last ran "
+                f'"{display(layer.name)}" {mismatch}.'
+            )
 
 
 def _conversions(net: nn.Module, caller: str) -> list[Conversion]:
@@ -293,15 +323,6 @@ def _settings(conversion: Conversion) -> list[str]:
     return [field.name for field in dataclasses.fields(chip)] if configurable else []  # type: ignore[arg-type]
 
 
-def _call(net: nn.Module, batch: Any) -> None:
-    if isinstance(batch, Mapping):
-        net(**batch)
-    elif type(batch) in (tuple, list):  # a DataLoader makes lists of tuples; a PackedSequence is one argument
-        net(*batch)
-    else:
-        net(batch)
-
-
 def _checked_seed(seed: Any) -> int:
     if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
         raise TypeError(f"The seed of a chip must be a whole number, not {seed!r}.")
@@ -345,13 +366,20 @@ def evaluating(net: nn.Module) -> Iterator[None]:
 def _restoring(net: nn.Module) -> Iterator[None]:
     """Afterwards each layer is the chip that it was. One that was built meanwhile is the same chip as the others."""
     saved = []
-    for one in _conversions(net, "evaluate_chips"):
+    for planner, one, _ in _targets(net, "evaluate_chips", None):
         layers = {layer.name: copy.deepcopy(layer.module.state_dict()) for layer in one.layers.values()}
-        saved.append((one, copy.copy(one.state), layers))
+        saved.append((planner, one, copy.copy(one.state), layers, {x.name: x.hardware for x in one.layers.values()}))
     try:
         yield
     finally:
-        for conversion, state, layers in saved:
+        for planner, conversion, state, layers, chips in saved:
+            if conversion.state.settings is not state.settings:  # the metric has called `configure`
+                for layer in _hooked([conversion]):
+                    layer.hardware = chips.get(layer.name) or conversion.hardware_for(
+                        layer.name, layer.path, state.settings
+                    )
+                    layer.module.configure(layer.hardware)
+                planner.reconfigured(conversion)
             vars(conversion.state).update(vars(state))
             for layer in conversion.layers.values():
                 layer.module.load_state_dict(layers.get(layer.name, conversion.added[layer.name][0].initial))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from analognn.graph import GraphError, Product
 from analognn.graph.introspect import ChipPoint, ChipState, current_host, display
+from analognn.hardware.chip_row import ChipRow
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels import derive, stream_id
 from analognn.kernels.reductions import same_bits
@@ -167,6 +168,7 @@ class ProgrammedLayer(ChipLayer[H]):
     """
 
     saved: ClassVar[dict[str, torch.dtype]] = {"seed": torch.int64, "age": torch.float64, "fingerprint": torch.int64}
+    chip_row: ChipRow | None = None
 
     def __init__(self, hardware: H, product: Product) -> None:
         super().__init__(hardware, product)
@@ -185,6 +187,38 @@ class ProgrammedLayer(ChipLayer[H]):
         """The seed, and the age unless the chip is new."""
         return self.seed, None if self.age == self.earliest_age else self.age
 
+    @property
+    def needs_programming(self) -> bool:
+        """Whether a call that does not use `programmed` misses the errors of this seed and age."""
+        return self.ages
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (row := self._open_row()) is None:
+            return super().__call__(*args, **kwargs)
+        row.programmed.discard(self)
+        result = super().__call__(*args, **kwargs)
+        row.mismatches[self] = self._mismatch(row)
+        return result
+
+    def _open_row(self) -> ChipRow | None:
+        return row if (row := self.chip_row) is not None and row.is_open else None
+
+    def _mismatch(self, row: ChipRow) -> str | None:
+        if self.training and self.needs_programming and self not in row.programmed:
+            return "in training mode, which does not use the programmed devices. Call net.eval() before it measures"
+        if self.seed != row.seed or (self.ages and self.age != self._starting_age()):
+            return f"at seed {self.seed} and age {self.age}. Leave program and drift to evaluate_chips"
+        return None
+
+    def _starting_age(self) -> float:
+        """That of a new chip, or of the row that `evaluate_chips` is measuring."""
+        row = self._open_row()
+        return self.earliest_age if row is None or row.age is None or not self.ages else row.age
+
+    def take_chip_state(self, state: ChipState, product: Product) -> None:
+        super().take_chip_state(state, product)
+        self.chip_row = state.row
+
     def key(self, stream: str) -> int:
         """A noise key that is fixed for this chip and layer, and the same on every rank and device."""
         return derive(derive(self.seed, stream_id(self.name)), stream_id(stream))
@@ -197,8 +231,10 @@ class ProgrammedLayer(ChipLayer[H]):
         """The result of `realise`, kept for as long as it is valid.
 
         If the trained weights have changed, this is a new chip, at the earliest age. If only a `param` splice gives
-        another `matrix`, it is the same devices at the same age, holding other values.
+        another `matrix`, or `evaluate_chips` is at work, it is the same devices at the same age, holding other values.
         """
+        if (row := self._open_row()) is not None:
+            row.programmed.add(self)
         return self._programmed(_trained(product), matrix.detach(), product)
 
     @on_plain_tensors(ONE_CHIP)
@@ -206,7 +242,7 @@ class ProgrammedLayer(ChipLayer[H]):
         unspliced = _aliases(trained, matrix)
         if self._cache is None or not same_bits(self._cache[0], trained):
             if (fingerprint := _fingerprint(trained)) != self.fingerprint:
-                self.fingerprint, self.age = fingerprint, self.earliest_age
+                self.fingerprint, self.age = fingerprint, self.age if self._open_row() else self.earliest_age
         elif (self._cache[1] is self._cache[0] and unspliced) or same_bits(self._cache[1], matrix):
             return self._cache[2]
         # What is kept must also serve a later call that wants gradients, or has no autocast.
@@ -229,7 +265,7 @@ class ProgrammedLayer(ChipLayer[H]):
         super().configure(hardware)
         self._cache = None
         if new:
-            self.age = self.earliest_age
+            self.age = self._starting_age()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -239,12 +275,14 @@ class ProgrammedLayer(ChipLayer[H]):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
-        state = dict(state)
+        state, instance = dict(state), (self.seed, self.age)
         for name in self.saved:
             if prefix + name in state:
                 setattr(self, name, state.pop(prefix + name).item())
             elif strict:
                 missing.append(prefix + name)
+        if self._open_row():
+            self.seed, self.age = instance
         self._cache = None
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 

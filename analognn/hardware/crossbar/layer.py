@@ -189,7 +189,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         old = self.hardware
         super().configure(hardware)
         if type(hardware.device) is not type(old.device):
-            self.age = self.earliest_age
+            self.age = self._starting_age()
         self.range = hardware.build_range().continuing(self.range)
         self._build_chains()
         self._build_parts()
@@ -206,6 +206,10 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         """Conductances and converters are real, so only a chip that changes nothing does."""
         converts = self.inputs is not None or self.weights is not None or self._reads_tiles
         return not (converts or self._has_devices or self._updates)
+
+    @property
+    def needs_programming(self) -> bool:
+        return self._has_devices
 
     @property
     def earliest_age(self) -> float:
