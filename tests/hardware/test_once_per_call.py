@@ -178,6 +178,22 @@ def test_a_weight_that_is_computed_for_each_use_gets_its_own_value_and_gradient(
     assert_close(model.weight.grad, torch.full((7, 7), 1.0 + 2 + 3 + 2))
 
 
+def test_a_view_that_is_taken_for_each_use_shares_the_splices_result():
+    class Transposes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(48, 48))
+
+        def forward(self, steps):
+            return torch.stack([x @ self.weight.T for x in steps])
+
+    model, x = Transposes(), torch.randn(8, 1, 48) / 8
+    net, weight = ann.convert(model, SignalChain.ideal(), x), model.weight
+    net.splice(ann.on_chip("", "weights"), ann.nn.Clamp())
+    assert copies_saved(lambda: net(x), 48 * 48) == copies_saved(lambda: net(x[:3]), 48 * 48)
+    assert_close(*(torch.autograd.grad(y.square().sum(), weight) for y in (net(x), x @ weight.clamp(-1, 1).T)))
+
+
 def test_a_rule_decides_the_gradient_of_each_use():
     model, eye = Repeats(), torch.eye(7)
     net, kept = ann.convert(model, Crossbar.ideal(), eye), iter([True, False, True, False, False])

@@ -32,6 +32,9 @@ from analognn.kernels.runtime.sparse import dense
 from analognn.kernels.surrogate import straight_through_shared
 
 T = TypeVar("T")
+_VIEWS = {
+    f"{name}Backward0" for name in ("T", "Permute", "Transpose", "View", "Slice", "Select", "Split", "SplitWithSizes")
+}
 
 
 def run_on_chip(
@@ -114,7 +117,8 @@ class _Host:
     def _can_reuse(self, old: _Made) -> bool:
         if old.conditions != self._conditions() or not is_plain_eager():
             return False
-        return (old.gradient_to is None or old.gradient_to is self._weight) and old.values is self._values
+        same_route = old.gradient_to is None or _share_gradient(old.gradient_to, self._weight)
+        return same_route and old.values is self._values
 
     def _conditions(self) -> tuple[object, ...]:
         return self.layer.hardware, TorchModes.now(), self._weight.requires_grad
@@ -126,6 +130,20 @@ class _Host:
         if key not in self.run.kept or not same_bits(self.run.kept[key], weight):
             self.run.kept[key] = weight.clone()
         return self.run.kept[key]
+
+
+def _share_gradient(a: Tensor, b: Tensor) -> bool:
+    """Whether they are one tensor, or the same view of one, as `weight.T` is each time that it is written."""
+    if a is b or not (is_plain(b) and a.grad_fn and b.grad_fn):
+        return a is b
+    return a.is_set_to(b) and _behind_views(a) == _behind_views(b)
+
+
+def _behind_views(tensor: Tensor) -> tuple[Any, int]:
+    node, output = tensor.grad_fn, tensor.output_nr
+    while node is not None and node.name() in _VIEWS:
+        node, output = node.next_functions[0]
+    return node, output
 
 
 def _memory_of(tensors: Sequence[Tensor]) -> tuple[weakref.ref[UntypedStorage], ...]:
