@@ -4,6 +4,7 @@ The exception is a subclass of `nn.Module` that overrides one of its private met
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -196,3 +197,83 @@ def share_state(module: torch.nn.Module, source: torch.nn.Module, children: Any)
     for name in (*shared, "_parameters", "_buffers", "_non_persistent_buffers_set"):
         vars(module)[name] = vars(source)[name]
     vars(module)["_modules"] = children
+
+
+def memory(tensor: torch.Tensor) -> int:
+    """The same for a tensor and its views. It is 0 for one that has no plain memory."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except (RuntimeError, NotImplementedError):  # sparse, or inside torch.func
+        return 0
+
+
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Whether it belongs to a `torch.func` transform."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def set_version(tensor: torch.Tensor, count: int) -> None:
+    if version(tensor) != count:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
+
+
+@functools.cache
+def _written_parameters(operator: Any) -> list[tuple[int, str]]:
+    arguments = operator._schema.arguments if hasattr(operator, "_schema") else ()
+    # Batch normalisation updates its statistics without declaring it.
+    written = (a.name.startswith("running_") or (a.alias_info is not None and a.alias_info.is_write) for a in arguments)
+    return [(at, arguments[at].name) for at, flag in enumerate(written) if flag]
+
+
+def written_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that a call of an ATen operator writes to."""
+    values = [args[at] if at < len(args) else kwargs.get(name) for at, name in _written_parameters(operator)]
+    return [
+        x for value in values for x in (value if isinstance(value, list) else [value]) if isinstance(x, torch.Tensor)
+    ]
+
+
+def without_function_modes() -> Any:
+    """For a dispatch mode, whose own calls a function mode would see when they come from TorchScript."""
+    return torch._C.DisableTorchFunction()
+
+
+def mode_stacks() -> tuple[list[Any], list[Any]]:
+    """This thread's function modes and dispatch modes."""
+    return torch.overrides._get_current_function_mode_stack(), _get_current_dispatch_mode_stack()
+
+
+def restore_modes(stacks: tuple[list[Any], list[Any]]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in stacks[0]:
+        torch._C._push_on_torch_function_stack(mode)
+    while torch._C._len_torch_dispatch_stack() > len(stacks[1]):
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def innermost_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
+def checkpoint_of(hook: Any) -> Any:
+    """The call of non-reentrant `checkpoint` whose packing hook this is, or None. It repeats its `recompute_fn`."""
+    if getattr(hook, "__qualname__", "").startswith("_checkpoint_hook."):
+        return hook.__closure__[hook.__code__.co_freevars.index("frame")].cell_contents
+    return None
+
+
+def in_custom_forward() -> bool:
+    """Whether the caller may be inside the `forward` of an `autograd.Function`, which turns forward AD off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+# What torchvision and timm call in their `forward`, and which changes nothing.
+HARMLESS = torch._assert, torch._C._log_api_usage_once
+
+
+def is_native(function: Any) -> bool:
+    """Whether it is one of torch's operators, which a function mode sees."""
+    name = getattr(function, "__name__", "")
+    homes = (getattr(torch._C, home) for home in ("_VariableFunctions", "_nn", "_fft", "_linalg", "_special"))
+    return any(getattr(home, name, None) is function for home in homes)

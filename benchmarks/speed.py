@@ -53,6 +53,7 @@ def training(options):
             builds = {"digital": digital(optimizer), "analognn": ours(hardware, optimizer)}
             if isinstance(hardware, SignalChain) and model == "mlp":
                 builds["stepwise"] = ours(hardware, optimizer, "stepwise")
+                builds["own code"] = ours(hardware, optimizer, own_code=True)
             builds |= {name: PEERS[name][1] for name in peers if name not in missing and not options.alone}
             steps = {
                 name: training_step(build, *workload(model, options.device), check=True)

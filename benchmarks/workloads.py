@@ -26,10 +26,12 @@ def workload(name, device="cpu", batch=None):
     )
 
 
-def ours(hardware, optimizer, engine="static"):
+def ours(hardware, optimizer, engine="static", own_code=False):
     def build(model, x):
         net = ann.record(model, x) if hardware is None else ann.convert(model, hardware, x)
         net.engine = engine
+        if own_code:
+            model.register_forward_hook(lambda *_: None)
         if isinstance(hardware, ann.hardware.Crossbar):
             ann.hardware.calibrate(net, [x[:16]])  # past the warm-up, so that the ranges are being learned
         return net, optimizer(net.parameters())

@@ -22,7 +22,12 @@ def chip_diagram(points: dict[str, Any], chip: str) -> dict[str, Any]:
         nodes = branches.get(name, branches["sums"])
         nodes += [_node("devices", point.note)] if point.note else []
         nodes += _stages(point.before, name)
-        nodes += [_node(f"spliced at {name}", describe(module), "effect") for module in spliced]
+        for one in spliced:  # a module, or the word for a stop
+            nodes.append(
+                _node(f"{one} at {name}", "", "stop")
+                if isinstance(one, str)
+                else _node(f"spliced at {name}", describe(one), "effect")
+            )
         nodes += _stages(point.after, name)
     inputs, weights, sums = branches.values()
     nodes, array = [*inputs, *weights, *sums], len(inputs) + len(weights)

@@ -36,8 +36,7 @@ class Layers:
         self._loose: dict[str, str] = {}
         for event in program.edge_table.entering:
             if event.is_operation and event.products:
-                held = (one for found in event.products for one in found.origin.parameters)
-                self._add(event.path, [one.get() for one in held])
+                self._add(event.path, [source for found in event.products for source in found.product.sources])
                 self._loose.update((found.product.name, event.path) for found in event.products)
         claimed = {parameter for parameters in self.parameters.values() for parameter in parameters}
         for path, module in self._modules.items():

@@ -145,7 +145,9 @@ class ProbedPass:
             self._gradients = dict(zip(map(id, leaves), grads, strict=True))
         held = {one.name: one for one in self._planner.index.held}
         for reading in self.readings.values():
-            if reading.edge.kind == "param":  # past the derivatives of its splices, as `.grad` would get it
+            if (
+                reading.edge.kind == "param" and held[reading.edge.node].kind == "parameter"
+            ):  # past the derivatives of its splices, as `.grad` would get it
                 reading.grad = self.gradient(held[reading.edge.node].get())
 
     def gradient(self, leaf: Tensor) -> Tensor | None:

@@ -17,6 +17,7 @@ from analognn.graph.edit.mapped_layer import MappedLayer
 from analognn.graph.edit.sites import LayerSelection, Selection, Selector, Site, select, select_layers, show
 from analognn.graph.engines.planner import Planner
 from analognn.graph.errors import GraphError
+from analognn.graph.model.child_view import without_views
 from analognn.graph.model.pytree import copy_tree
 from analognn.graph.model.sandbox import sandboxed
 from analognn.graph.network import Network, planner_of
@@ -57,6 +58,7 @@ def record(model: nn.Module, args: Any, kwargs: dict[str, Any] | None = None) ->
 def _recorded(model: nn.Module, edit_list: EditList, args: Any, kwargs: dict[str, Any] | None) -> Network:
     if not isinstance(model, nn.Module):
         raise TypeError(f"The model must be an nn.Module instance, not {show(model)}.")
+    model = without_views(model)
     for path, module in model.named_modules():
         if isinstance(module, Network):
             raise GraphError(f'"{path}" is a Network. Put net.source there and edit the whole, or use it unrecorded.')
@@ -82,6 +84,7 @@ def convert(
     *,
     only: Selector | None = None,
     skip: Selector | None = None,
+    strict: bool = False,
 ) -> Network:
     """Put each product of a model with a weight matrix on a simulated chip.
 
@@ -96,14 +99,16 @@ def convert(
             It sets no range, and later calls may have other shapes.
         kwargs: The keyword arguments of that example call.
         only: Convert only these modules, with their descendants. It is a selector, as for `before`.
-        skip: Leave these modules digital, with their descendants.
+        skip: Leave these modules digital, with their descendants. Text may also name a parameter.
+        strict: Raise instead of warning when a weight that is not excluded stays digital, now or in a later call.
 
     Returns:
         A `Network`, which is called like the model. Give its `parameters()` to the optimiser, as a chip may add some.
 
     Raises:
         TypeError: `hardware` is no description of a chip, or `model` is no module.
-        GraphError: A selector matches nothing, no product is found, or a layer is on a chip already.
+        GraphError: A selector matches nothing, no product is found, a layer is on a chip already, or `strict` is
+            set and a weight stays digital.
 
     Example:
         >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
@@ -120,15 +125,18 @@ def convert(
     else:
         net = _recorded(model, EditList(), args, kwargs)
     planner = planner_of(net)
-    included = None if only is None else select(only, planner.index, f"only={show(only)}")
-    excluded = Selection() if skip is None else select(skip, planner.index, f"skip={show(skip)}")
+    included = None if only is None else select(only, planner.index, f"only={show(only)}", parameters=True)
+    excluded = Selection() if skip is None else select(skip, planner.index, f"skip={show(skip)}", parameters=True)
     for name, selector, selection in ("only", only, included), ("skip", skip, excluded):
         for glob in selection.calls if selection is not None else ():
-            apply_edits.matching_calls(planner, Selection(calls=(glob,)), f"{name}={show(selector)}", glob)
-    planner.edit_list.add(conversion := Conversion(hardware, included, excluded))
+            trace, calls = planner.example_recording().trace, Selection(calls=(glob,))
+            # An operation that keeps a weight digital may be named wherever it is, and before it has run.
+            if not glob.endswith("#*") and not any(map(calls.includes, trace.root.walk())):
+                apply_edits.matching_calls(planner, calls, f"{name}={show(selector)}", glob)
+    planner.edit_list.add(conversion := Conversion(hardware, included, excluded, strict))
     planner.replan()
-    program = planner.example_plan().program
-    if not conversion.layers and not conversion.warned and not (program.opacity.reasons or program.opacity.guards):
+    plan = planner.example_plan()
+    if not conversion.layers and not conversion.warned and not (plan.obstacle or plan.program.opacity.guards):
         where = "".join(f" with {k}={show(v)}" for k, v in (("only", only), ("skip", skip)) if v is not None)
         raise GraphError(
             f"convert{where} finds no product with a weight matrix. record(...).summary() lists the layers."
@@ -146,13 +154,14 @@ def _compute_weights(net: Network, conversion: Conversion) -> None:
     assert planner.example is not None
     bare = EditList()
     bare.add(conversion)
+    bare.recurrent = planner.edit_list.recurrent
     for edit in planner.edit_list.of(Replace):
         bare.add(edit)
     layers = conversion.layers.values()
     try:
         for layer in layers:
             layer.enabled = False
-        with sandboxed(list(net.source.modules())), torch.no_grad(), recording_only():
+        with sandboxed(list(net.source.modules()), through_code=True), torch.no_grad(), recording_only():
             args, kwargs = copy_tree(planner.example.arguments(net.source))
             Network(net.source, bare, planner.example)(*args, **kwargs)
     finally:
@@ -173,6 +182,7 @@ def chosen_conversions(
     found = []
     for planner in (planner_of(module) for module in net.modules() if isinstance(module, Network)):
         what = f"only={show(only)}"
+        planner.follow_model()
         chosen = None if only is None else select_layers(only, planner.current_index(), planner.known_layers(), what)
         found += [(planner, conversion, chosen) for conversion in planner.edit_list.of(Conversion)]
     return found

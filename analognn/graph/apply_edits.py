@@ -27,6 +27,7 @@ from analognn.graph.edit.sites import (
     select_layers,
     show,
 )
+from analognn.graph.engines.plan import Plan
 from analognn.graph.engines.planner import Planner, Recording
 from analognn.graph.errors import GraphError
 from analognn.graph.lower.program import Program, RouteEdge
@@ -42,7 +43,8 @@ def splice(planner: Planner, site: Site, modules: Sequence[nn.Module]) -> Handle
     with _adding(planner, edit) as handle:
         for value, edge in matching_edges(planner, edit.edges, site):
             edit.copies(edge.key, edge.path, value.device)
-        _check_reach(planner, edit.edges)
+        if _may_be_out_of_reach(edit.edges):
+            _check_reach(planner, edit)
     return handle
 
 
@@ -50,7 +52,8 @@ def detach(planner: Planner, site: Site) -> Handle:
     edit = Detach(planner.resolve(site))
     with _adding(planner, edit) as handle:
         matching_edges(planner, edit.edges, site)
-        _check_reach(planner, edit.edges)
+        if _may_be_out_of_reach(edit.edges):
+            _check_reach(planner, edit)
     return handle
 
 
@@ -62,7 +65,7 @@ def route(planner: Planner, source: Site, target: Site, modules: Sequence[nn.Mod
         matching_edges(planner, edit.source, source)
         for value, edge in matching_edges(planner, edit.edges, target):
             edit.copies(edge.key, edge.path, value.device)
-        plan = planner.example_plan()
+        plan = _check_reach(planner, edit)
         for back in plan.backward:  # building it finds a cycle
             if back.link is not None and back.link.route is edit:
                 _check_shape(plan.program, back.link)
@@ -78,7 +81,7 @@ def set_backward(planner: Planner, selector: Selector, rule: Callable[..., Any])
         for event in matching_calls(planner, edit.selection, text, selector):
             module = event.module if isinstance(event, ModuleCall) else None
             planner.edit_list.rule_for(event, module, event.inputs[0].device if event.inputs else None)
-        _check_reach(planner, None)
+        _check_reach(planner, edit)
     return handle
 
 
@@ -132,10 +135,16 @@ def _checked_modules(edit: str, modules: Sequence[nn.Module]) -> Sequence[nn.Mod
     return modules
 
 
-def _check_reach(planner: Planner, edges: ResolvedSite | None) -> None:
+def _may_be_out_of_reach(edges: ResolvedSite) -> bool:
     """Only some edits can fall where they cannot work. Others skip the planning, so many edits stay cheap."""
-    if edges is None or edges.kind == "between" or edges.selection.calls:
-        planner.example_plan()
+    return edges.kind == "between" or bool(edges.selection.calls)
+
+
+def _check_reach(planner: Planner, edit: Edit) -> Plan:
+    plan = planner.example_plan()
+    if edit.text in plan.program.out_of_reach:
+        raise plan.program.out_of_reach[edit.text]
+    return plan
 
 
 def _recordings(planner: Planner) -> Iterator[Recording]:
@@ -167,14 +176,15 @@ def _unseen(planner: Planner, selection: Selection, seen: Sequence[Frame]) -> li
     branching = {
         module_path(event)
         for event in trace.root.walk()
-        if trace.sketch or getattr(event, "reason", None) or getattr(event, "answer", None) is not None
+        if trace.sketch or any(getattr(event, name, None) is not None for name in ("reason", "doubt", "answer"))
     }
     taken = [frame.path for frame in seen if not frame.is_operation]
     events: list[Event] = []
     for path in waiting:
         module = trace.index.modules[path]
         runnable = type(module).forward is not nn.Module.forward
-        if runnable and any(within(path, outer) for outer in branching) and not any(within(path, p) for p in taken):
+        may_run = path in planner.has_run or any(within(path, outer) for outer in branching)
+        if runnable and may_run and not any(within(path, p) for p in taken):
             events.append(ModuleCall(path, 1, None, module=module))
             taken.append(path)
     return events

@@ -74,6 +74,7 @@ class ChipState:
     settings: dict[tuple[Any, str], Any] = field(default_factory=dict)  # by selection (None for all) and name
     seed: int | None = None
     age: float | None = None  # None for a new chip
+    aged_with: dict[tuple[Any, str], Any] | None = None  # the settings when the age was set
     calibrated: bool = False
     calibration: ExitStack[Any] | None = None  # open while `calibrate` runs its batches
     row: Any = None  # the one that `evaluate_chips` is measuring

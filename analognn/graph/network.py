@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -19,8 +19,9 @@ from analognn.graph.edit.sites import Selector, Site
 from analognn.graph.edit.state_keys import PREFIX, Children, fit_checkpoint, shared_keys
 from analognn.graph.engines.planner import Planner
 from analognn.graph.errors import GraphError
+from analognn.graph.model.child_view import through, view_of, without_views
 from analognn.graph.recording.example_call import ExampleCall
-from analognn.graph.source_methods import on_hardware
+from analognn.graph.source_methods import with_edits
 from analognn.graph.views import networkx_graphs
 from analognn.graph.views.schedule import Schedule, schedule_of
 from analognn.graph.views.summary import Summary, summarise
@@ -60,12 +61,12 @@ class Network(nn.Module):
         if PREFIX in children_by_name(source) or any(key.startswith(f"{PREFIX}.") for key in source.state_dict()):
             raise GraphError(f'The model has a part named "{PREFIX}", where edits keep their state. Rename that part.')
         super().__init__()
-        children = Children(source, edit_list)
+        planner = Planner(source, edit_list, example)
+        children = Children(source, edit_list, planner.follow_model)
         share_state(self, source, children)
         # With the source's signature, which trainers read to choose the arguments.
         forward = functools.partial(type(self).forward, self)
         forward.__signature__ = _signature(source)  # type: ignore[attr-defined]
-        planner = Planner(source, edit_list, example)
         vars(self).update(source=source, _planner=planner, _children=children, _engine=engine, forward=forward)
 
     # `labels` is named because Hugging Face's Trainer looks for it on the class, and otherwise evaluates no loss.
@@ -105,7 +106,7 @@ class Network(nn.Module):
     @property
     def schedule(self) -> Schedule:
         """The steps that the engine runs, and what is fused."""
-        return schedule_of(self._planner.example_plan(), self._engine)
+        return schedule_of(self._planner.example_plan(), self._engine, self._planner.obstacle())
 
     def summary(self) -> Summary:
         """List each layer, what is spliced round it, and what stayed digital or opaque, and why.
@@ -119,7 +120,7 @@ class Network(nn.Module):
             >>> net.summary().analog_share
             1.0
         """
-        return summarise(self._planner.example_plan())
+        return summarise(self._planner.example_plan(), self._planner.obstacle())
 
     def splice(self, site: Site, *modules: nn.Module) -> Handle:
         """Insert modules on edges of the forward or the backward graph.
@@ -227,7 +228,7 @@ class Network(nn.Module):
         return apply_edits.replace(self._planner, selector, factory)
 
     def reset_recordings(self) -> None:
-        """Record afresh at the next call. Needed after changing a Python attribute that a container's forward reads.
+        """Forget all recordings, and look at the model afresh. This is never needed for a right result.
 
         Example:
             >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
@@ -271,7 +272,9 @@ class Network(nn.Module):
         raise GraphError("nn.DataParallel cannot replicate a Network. Use DistributedDataParallel.")
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        state, tree = self.source.state_dict(*args, **kwargs), self._children.tree
+        with self._planner.lock:  # TorchScript holds its stand-ins while it runs
+            held = [one for one in self._planner.current_index().held if one.kind == "parameter"]
+            state, tree = self.source.state_dict(*args, **kwargs), self._children.tree
         if children_by_name(tree):
             prefix = f"{kwargs.get('prefix', '')}{PREFIX}."
             tree.state_dict(destination=state, prefix=prefix, keep_vars=kwargs.get("keep_vars", False))
@@ -279,7 +282,6 @@ class Network(nn.Module):
                 del state[prefix + key]
         if not kwargs.get("keep_vars"):
             # safetensors, which trainers save with, refuses a tensor that is there under two names.
-            held = (one for one in self._planner.current_index().held if one.kind == "parameter")
             for key in (kwargs.get("prefix", "") + name for one in held for name in one.names[1:]):
                 if isinstance(state.get(key), Tensor):
                     state[key] = state[key].clone()
@@ -316,7 +318,34 @@ class Network(nn.Module):
         if name == PREFIX:
             return self._children.tree
         value = getattr(self.source, name)
-        return on_hardware(self._planner, value) if getattr(value, "__self__", None) is self.source else value
+        return through(self, value, name) if self._planner.edit_list.edits else value
+
+    def _with_edits(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        return with_edits(self._planner, function, name)
+
+    def _viewed(self, value: Any) -> Any:
+        return view_of(self, value) if self._planner.edit_list.edits else value
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        return ((name, child if name == PREFIX else self._viewed(child)) for name, child in super().named_children())
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._viewed(self.source[key])  # type: ignore[index]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.source[key] = without_views(value)  # type: ignore[operator]
+
+    def __delitem__(self, key: Any) -> None:
+        del self.source[key]  # type: ignore[operator]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._viewed, self.source)  # type: ignore[call-overload]
+
+    def __len__(self) -> int:
+        return len(self.source)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "source":
@@ -324,13 +353,13 @@ class Network(nn.Module):
         if name in vars(self) or name in MODULE_INTERNALS or hasattr(type(self), name):
             object.__setattr__(self, name, value)
         elif hasattr(self.source, name) or isinstance(value, nn.Module | nn.Parameter):
-            setattr(self.source, name, value)
-            self._planner.reset()
+            setattr(self.source, name, without_views(value))
         else:
             object.__setattr__(self, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         # Recordings hold functions that cannot be pickled, and are only a cache.
+        self._planner.follow_model()
         rebuilt = {"_planner", "_children", "_modules", "forward", "_compiled_call_impl"}
         state = {name: value for name, value in vars(self).items() if name not in rebuilt}
         return state | {"format": _PICKLE_FORMAT, "editing": self._planner.edit_list, "example": self._planner.example}

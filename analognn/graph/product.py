@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from analognn._torch_private import parameter_store
 from analognn.graph.chip import CLOSED, ChipSite, current_host
-from analognn.graph.model.weight_swap import real_parameter
 
 Reports = list[tuple["Product", Tensor, Tensor | None]]
 _reports: ContextVar[Reports | None] = ContextVar("reports", default=None)
@@ -46,7 +46,7 @@ class Storage:
 
     @property
     def parameter(self) -> Tensor | None:
-        return None if self.owner is None else real_parameter(self.owner, self.attribute)
+        return None if self.owner is None else parameter_store(self.owner)[self.attribute]
 
     def view(self, tensor: Tensor) -> Tensor:
         for method, args, index in self.views:
@@ -142,7 +142,7 @@ class Product:
     @property
     def sources(self) -> tuple[Tensor, ...]:
         """The parameters that the weight is, or is computed from."""
-        return tuple(real_parameter(owner, attribute) for owner, attribute in self.storage.sources)
+        return tuple(parameter_store(owner)[attribute] for owner, attribute in self.storage.sources)
 
     def read(self) -> Tensor:
         """The trained matrix, detached and before any splice. For a computed weight, the last one that was used."""

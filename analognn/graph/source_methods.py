@@ -1,112 +1,104 @@
-"""A method of the source, such as `generate`, called on the network. It runs with the edits, or raises."""
+"""A child of the source, or a method such as `generate`, called through the network. It has the edits, or raises."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from analognn.graph.edit.kinds import Route, Splice
-from analognn.graph.edit.sites import Edge
+from analognn.graph.engines.own_code import TOP, OwnCode, WholeEditor
 from analognn.graph.engines.planner import Planner
-from analognn.graph.errors import GraphError, Outdated
-from analognn.graph.lower.context import ProgramContext
-from analognn.graph.lower.eager import EagerEditor
-from analognn.graph.model.index import ModelIndex
-from analognn.graph.model.intercept import intercepted
+from analognn.graph.errors import GraphError
 from analognn.graph.model.pytree import TENSOR, flatten
 from analognn.graph.model.weight_swap import HeldTensor
 from analognn.graph.recording.provenance import DATA
-from analognn.graph.recording.trace import Frame, is_sealed
 from analognn.graph.runtime.run_state import RunState, draw_key
-from analognn.kernels import draws_noise
+
+_DIGITAL = "Call net(...) yourself, or go through net.source for the digital model."
 
 
-def on_hardware(planner: Planner, method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
+def with_edits(planner: Planner, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def edited(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        own_code = planner.own_code()
+        planner.follow_training_flags()
+        with _Method(own_code, name).editing():
+            return function(*args, **kwargs)
+
+    def steps(generator: Iterator[Any]) -> Iterator[Any]:
+        while (item := planner.exclusively(edited, next, (generator, steps), {})) is not steps:
+            yield item
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        _check(planner, method)
-        with planner.lock:
-            planner.follow_training_flags()
-            index = ModelIndex(planner.source, planner.edit_list.replacements())
-            sealed = [m for new in index.replacements.values() for m in new.modules() if is_sealed(m)]
-            watched = list(dict.fromkeys([*index.modules.values(), *sealed]))
-            editor = _Method(planner, index, method.__name__)
-            editor.note_buffers(watched)
-            editor.note_parameters(editor.parameters)
-            with intercepted(watched, editor.on_call), editor:
-                return method(*args, **kwargs)
+        if inspect.iscoroutinefunction(inspect.unwrap(function)):
+            raise GraphError(f"{name}() does its work after it returns, where the edits do not reach. {_DIGITAL}")
+        result = planner.exclusively(edited, _call, (function, name, *args), kwargs)
+        return steps(result) if inspect.isgenerator(result) else result
 
-    return call if planner.edit_list.edits else method
+    return call if isinstance(function, nn.Module) else functools.wraps(function)(call)
 
 
-def _check(planner: Planner, method: Callable[..., Any]) -> None:
-    digital = f"Call net(...) yourself, or net.source.{method.__name__}(...) for the digital model."
-    if inspect.isgeneratorfunction(inspect.unwrap(method)) or inspect.iscoroutinefunction(inspect.unwrap(method)):
-        raise GraphError(f"{method.__name__}() does its work after it returns, where the edits do not reach. {digital}")
-    for edit in planner.edit_list.edits:
-        sites = getattr(edit, "edges", edit)
-        by_call = getattr(getattr(sites, "selection", None), "calls", ())
-        if isinstance(edit, Route) or by_call or getattr(sites, "kind", "") == "between":
-            raise GraphError(f"{method.__name__}() is not recorded, so it cannot honour {edit.text}. {digital}")
+def _call(function: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A module's `forward` is looked up again, since only now does that lead to the editor."""
+    owner = getattr(function, "__self__", None)
+    return (owner.forward if name == "forward" and isinstance(owner, nn.Module) else function)(*args, **kwargs)
 
 
-class _Method(EagerEditor):
+class _Method(WholeEditor):
     """Each call that the method makes of the whole model is one call of the network, with a key of its own."""
 
-    def __init__(self, planner: Planner, index: ModelIndex, name: str) -> None:
-        edit_list = planner.edit_list
-        context = ProgramContext(index, edit_list)
-        self._noisy = any(draws_noise(added.module) for _, _, added in edit_list.added())
-        self._top, self._name, self._planner = Frame("", 0, None), name, planner
-        super().__init__(context, RunState(draw_key(self._noisy), TENSOR), self._top, {})
-        self.parameters = [held for held in index.held if held.kind == "parameter"]
+    def __init__(self, own_code: OwnCode, name: str) -> None:
+        super().__init__(own_code, RunState(None, TENSOR), None)
+        self._name, self._has_begun = name, False
         self._spliced = {
             held: edit
-            for edit in edit_list.of(Splice)
-            for held in self.parameters
+            for edit in self.context.edit_list.of(Splice)
+            for held in self.context.spliced
             if held.name in edit.edges.parameters and not edit.edges.backward
         }
         self._applied: list[HeldTensor] = []
-        self._calling: nn.Module | None = None
 
-    def check_growth(self) -> None:
-        try:
-            super().check_growth()
-        except Outdated:  # there is no plan here that could be out of date
-            self._planner.follow_training_flags()
-            self._size = self.context.edit_list.size()
+    def _begin(self) -> None:
+        """At the first call of a module or a chip. A method that computes nothing draws no key and is not refused."""
+        for edit in self.context.edit_list.edits if not self._has_begun else ():
+            needs_the_whole = any(site.selection.calls or site.kind == "between" for site in edit.sites())
+            if torch.is_grad_enabled() if isinstance(edit, Route) else needs_the_whole:
+                raise GraphError(f"{self._name}() is not recorded, so it cannot honour {edit.text}. {_DIGITAL}")
+        self.run.kept.clear()
+        with self.pause():
+            self.run, self._has_begun = RunState(draw_key(self.own_code.is_noisy()), TENSOR), True
+
+    def before_an_edit(self) -> None:
+        if not self._has_begun:
+            self._begin()
+        super().before_an_edit()
 
     def on_call(self, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.paused or self.frame is not self._top:
+        if self.paused or self.frame is not TOP:
             return super().on_call(module, proceed, args, kwargs)
-        if module is self.index.model:
-            self.run = RunState(draw_key(self._noisy), TENSOR)
+        if not self._has_begun or module is self.index.model:
+            self._begin()
         for tensor in flatten((args, kwargs))[0]:
             if self.origin(tensor).kind != "weight":
                 self.origins[tensor] = DATA
-        # Weights are swapped only round calls, so that a method which saves or initialises them finds the real ones.
-        held = [one for one in self.index.held_under(module, "parameter") if self.context.edit_list.near(one.name)]
-        with self.pause():
-            values = [self._parameter(one) for one in held]
+        # Weights have stand-ins only round calls, so that a method which saves or initialises them finds the real ones.
+        inside = set(module.modules())
+        self._applied = [held for held in self.context.spliced if any(owner in inside for owner, _ in held.owners)]
         try:
-            self._calling, self._applied, self.frame = module, held, None  # type: ignore[assignment]
-            with self.swapping(held, values):
+            with self.splicing(self._applied):
                 return super().on_call(module, proceed, args, kwargs)
         finally:
-            self._calling, self._applied, self.frame = None, [], self._top
-
-    def _parameter(self, held: HeldTensor) -> Tensor:
-        use = self.run.uses[held] = self.run.uses.get(held, 0) + 1
-        return self.at(Edge("param", Frame(held.name, use, None)), held.get())
+            self._applied = []
 
     def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._spliced and self.index.model is not self._calling and func is not Tensor.copy_:
+        if len(self._spliced) and func is not Tensor.copy_:
             origins = [self.origin(tensor) for tensor in flatten((args, kwargs))[0]]
-            for held in (held for origin in origins for held in origin.parameters) if DATA in origins else ():
+            meets_data = any(origin.kind == "data" for origin in origins)
+            for held in (held for origin in origins for held in origin.parameters) if meets_data else ():
                 if held in self._spliced and held not in self._applied:
                     raise GraphError(
                         f'{self._name}() uses "{held.name}" outside any call of its module, where '

@@ -107,8 +107,7 @@ def configure(net: nn.Module, only: Any = None, **fields: Any) -> None:
             changes.append((layer, hardware := dataclasses.replace(layer.module.hardware, **own)))
             layer.module.check_settings(hardware)
     for layer, hardware in changes:
-        layer.module.configure(hardware)
-        layer.hardware = hardware
+        layer.configure(hardware)
     for (planner, conversion, _), settings in zip(targets, kept, strict=True):
         conversion.state.settings = settings
         planner.reconfigured(conversion)
@@ -160,6 +159,7 @@ def drift(net: nn.Module, seconds: float) -> None:
         layer.module.drift(seconds, layer.product)
     for conversion in _conversions(net, "drift"):
         conversion.state.age, conversion.state.loaded = seconds, frozenset()
+        conversion.state.aged_with = conversion.state.settings
 
 
 def step(net: nn.Module) -> None:
@@ -375,10 +375,9 @@ def _restoring(net: nn.Module) -> Iterator[None]:
         for planner, conversion, state, layers, chips in saved:
             if conversion.state.settings is not state.settings:  # the metric has called `configure`
                 for layer in _hooked([conversion]):
-                    layer.hardware = chips.get(layer.name) or conversion.hardware_for(
-                        layer.name, layer.path, state.settings
+                    layer.configure(
+                        chips.get(layer.name) or conversion.hardware_for(layer.name, layer.path, state.settings)
                     )
-                    layer.module.configure(layer.hardware)
                 planner.reconfigured(conversion)
             vars(conversion.state).update(vars(state))
             for layer in conversion.layers.values():

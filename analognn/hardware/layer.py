@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from analognn._torch_private import transform_depth
 from analognn.graph import GraphError, Product
 from analognn.graph.introspect import ChipPoint, ChipState, current_host, display
 from analognn.hardware.chip_row import ChipRow
@@ -218,6 +219,11 @@ class ProgrammedLayer(ChipLayer[H]):
     def take_chip_state(self, state: ChipState, product: Product) -> None:
         super().take_chip_state(state, product)
         self.chip_row = state.row
+
+    def is_as_programmed(self, product: Product) -> bool | None:
+        if not self.ages or self.fingerprint == _UNPROGRAMMED or transform_depth():
+            return None
+        return self.age != self.earliest_age and self.fingerprint == _fingerprint(_trained(product))
 
     def key(self, stream: str) -> int:
         """A noise key that is fixed for this chip and layer, and the same on every rank and device."""

@@ -73,6 +73,7 @@ class Code:
 def define(source: str, namespace: dict[str, Any]) -> Callable[..., Any]:
     """The one function in `source`, with `namespace` as its globals. Tracebacks and `inspect` can show its lines."""
     filename = f"<analognn generated {next(_numbers)}>"
+    namespace.setdefault("__builtins__", __builtins__)  # torch's C code looks for it in its caller, to import a module
     # The code is a copy, since Python specialises it for the globals and types that it meets.
     function = types.FunctionType(_compiled(source).replace(co_filename=filename), namespace)
     linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename

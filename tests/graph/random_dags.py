@@ -3,6 +3,7 @@
 import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -17,11 +18,10 @@ class Gate(nn.Module):
         return x * torch.sigmoid(gate)
 
 
-@dataclass
-class Node:
+class Node(NamedTuple):
     name: str  # as selectors have it
     kind: str
-    operands: list[int]  # values 0 and 1 are the inputs, and value i + 2 is the result of node i
+    operands: tuple[int, ...]  # values 0 and 1 are the inputs, and value i + 2 is the result of node i
     path: str = ""
 
 
@@ -51,9 +51,10 @@ class RandomModel(nn.Module):
                 if not hasattr(self, path):
                     self.add_module(path, makers[kind]())
             counts[path] += 1
-            self.nodes.append(Node(f"{path}#{counts[path]}", kind, operands, path))
+            self.nodes.append(Node(f"{path}#{counts[path]}", kind, tuple(operands), path))
             pool.append(number + 2)
         self.results = pool[-1], rng.choice(pool[:-1])
+        self.nodes = tuple(self.nodes)  # a list could change, and the model would not be replayed
         self.double()
 
     def compute(self, node, operands, call):
@@ -224,11 +225,19 @@ def gradients(loss, leaves):
     return list(torch.autograd.grad(loss, leaves, allow_unused=True)) if loss.requires_grad else [None] * len(leaves)
 
 
-def case(seed, edits, **options):
-    """A network, its edits, and inputs of another batch size than the recorded one."""
+def case(seed, edits, own_code=False, **options):
+    """A network, its edits, and inputs of another batch size than the recorded one.
+
+    With `own_code`, every container has a hook, so that none is replayed.
+    """
     rng = random.Random(seed)
     torch.manual_seed(seed)
     model = RandomModel(rng, rng.randint(3, 12))
     net = ann.record(model, torch.randn(1, WIDTH).double(), {"other": torch.randn(1, WIDTH).double()})
     inputs = [torch.randn(5, WIDTH, dtype=torch.float64, requires_grad=True) for _ in range(2)]
-    return net, edit_randomly(net, rng, edits, **options), inputs
+    made = edit_randomly(net, rng, edits, **options)
+    for module in model.modules() if own_code else ():
+        if isinstance(module, RandomModel | nn.Sequential):
+            module.register_forward_hook(lambda *_: None)
+    assert ("own code" in net.summary()) == own_code
+    return net, made, inputs

@@ -11,6 +11,7 @@ from tests.graph.random_dags import Oracle, case, gradients, loss_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:detach.. leaves these trainable parameters")
 seeds = st.integers(0, 10**6)
+both_ways = pytest.mark.parametrize("own_code", [False, True], ids=["replayed", "own code"])
 
 
 def step(module, inputs, engine=None):
@@ -34,19 +35,21 @@ def assert_same(first, second):
     torch.testing.assert_close(first, second, rtol=1e-9, atol=1e-9)
 
 
-@settings(max_examples=40)
+@both_ways
+@settings(max_examples=30)
 @given(seeds)
-def test_an_unedited_network_equals_its_source(seed):
-    net, _, inputs = case(seed, 0)
+def test_an_unedited_network_equals_its_source(own_code, seed):
+    net, _, inputs = case(seed, 0, own_code)
     for engine in "static", "stepwise":
         assert_same(step(net, inputs, engine), step(net.source, inputs))
 
 
+@both_ways
 @settings(max_examples=150)
 @given(seeds)
-def test_both_engines_equal_the_same_edits_made_by_hand(seed):
+def test_both_engines_equal_the_same_edits_made_by_hand(own_code, seed):
     with use_backend("torch"):
-        net, edits, inputs = case(seed, 8)
+        net, edits, inputs = case(seed, 8, own_code)
         wanted = expected(net, edits, inputs)
         for engine in "static", "stepwise":
             assert_same(step(net, inputs, engine), wanted)

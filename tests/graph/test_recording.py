@@ -91,14 +91,16 @@ def test_arguments_that_are_not_tensors_pick_the_recording(engine):
         torch.testing.assert_close(net(X, **kwargs), model(X, **kwargs))
 
 
-def test_a_changed_attribute_of_a_container_needs_a_reset():
+def test_a_changed_attribute_is_followed_with_or_without_a_reset():
     net = ann.record(model := Model(lambda self, x: self.act(x) * self.gain, act=nn.Tanh(), gain=1.0), X)
     net(X)
     model.gain = 2.0
     net.reset_recordings()
     assert torch.equal(net(X), 2 * X.tanh())
-    net.gain = 3.0  # through the network, which notices
+    net.gain = 3.0
     assert torch.equal(net(X), 3 * X.tanh())
+    model.gain = 4.0
+    assert torch.equal(net(X), 4 * X.tanh())
 
 
 def test_a_swapped_layer_and_a_new_hook_are_noticed(engine):

@@ -176,3 +176,63 @@ def test_a_checkpoint_of_another_conversion_is_still_refused():
         part.load_state_dict(whole.state_dict())
     with pytest.raises(RuntimeError, match=r"Missing.*experts/1"):
         whole.load_state_dict(part.state_dict())
+
+
+def halve_the_weights(net):
+    net.source.load_state_dict({key: value / 2 for key, value in net.source.state_dict().items()})
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda net: configure(net, only=["shared", "experts.0"], device=None),
+        lambda net: configure(net, only="experts.1", device=ReRAM()),
+        halve_the_weights,
+    ],
+    ids=["others' device", "its device", "weights"],
+)
+def test_what_restarts_the_age_of_an_early_layer_restarts_that_of_a_late_one(change):
+    results = []
+    for net in nets():
+        drift(net, 3600)
+        change(net)
+        with ann.noise_key(1):
+            results.append((net(X), {layer.name: layer.module.age for layer in converted_layers(net)}))
+    assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_checkpoint_brings_the_tiles_and_the_order_of_its_late_layers():
+    def new():
+        model = Experts()
+        model.experts[2] = nn.Sequential(Loose(), nn.Linear(2, 6))
+        model.experts[2][0].w = nn.Parameter(torch.randn(6, 2))
+        net = ann.convert(model, Crossbar(rows=3), ONE)
+        net.splice(ann.on_chip("", "sums"), ann.nn.FixedMismatch(0.1, axis=-1))
+        return net
+
+    saved, fresh, ran = new(), new(), new()
+    saved(X)
+    ran.experts[2](X)
+    for net in fresh, ran:
+        net.load_state_dict(saved.state_dict())
+        assert [*net.state_dict()] == [*saved.state_dict()]
+        with ann.noise_key(1):
+            assert torch.equal(net(X), saved(X))
+
+
+def test_the_analyses_know_a_layer_that_first_runs_under_them():
+    late, _ = nets()
+    ranking = ann.analysis.sensitivity(late, lambda net: -(net(X) - late.source(X)).norm(), progress=False)
+    assert abs(ranking.digital) < 1e-4 and {"experts.1", "experts.2"} < {row.layer for row in ranking.layers}
+    with ann.analysis.History(late) as history:
+        y = late(X)
+    drift(late, 3e7)
+    assert_close(history.value("output"), y)
+
+
+def test_calibrate_counts_a_batch_that_takes_a_new_branch_once():
+    gains = []
+    for net in nets(SignalChain(autorange=True)):
+        calibrate(net, [ONE, 3 * X])
+        gains.append(net.state_dict()["analog.hardware.shared.input_gain.running"])
+    assert_close(*gains)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -106,8 +107,12 @@ def test_a_gradient_splice_acts_on_the_gradient_in_the_tiles_units(chip, point, 
 def test_detach_stops_the_gradient_there(point, lost, engine):
     net, layer, x = converted(COARSE.replace(rows=4), engine)
     net.detach(ann.on_chip("0", point))
-    grads = torch.autograd.grad(net(x).sum(), (x, layer.weight, layer.bias), allow_unused=True)
+    with pytest.warns(UserWarning, match=r'without any gradient: "0\.weight"') if 1 in lost else nullcontext():
+        grads = torch.autograd.grad(net(x).sum(), (x, layer.weight, layer.bias), allow_unused=True)
     assert [i for i, grad in enumerate(grads) if grad is None or not grad.any()] == lost
+    stops = ann.explain(net, torch.sum, x).stops
+    assert [stop.what for stop in stops if stop.reason == "detached"] == [f"on_chip(0, {point})"]
+    assert ("0.weight" in net.backward_graph) == (1 not in lost)
 
 
 @crossbars

@@ -146,7 +146,6 @@ def test_a_splice_at_the_weights_draws_once_and_passes_the_gradient_of_every_use
     assert_close(weight.grad, 5 * slope)
 
 
-@pytest.mark.filterwarnings("ignore:The weight .* stays digital")
 @pytest.mark.parametrize("spliced", [False, True])
 @pytest.mark.parametrize("write", [lambda w: w.data.mul_(2), lambda w: setattr(w, "data", 2 * w.data)])
 def test_a_weight_that_changes_during_the_call_is_followed(write, spliced):

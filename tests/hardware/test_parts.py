@@ -187,3 +187,42 @@ def test_an_effect_gets_the_column_sums_that_it_names():
 
     layer, x = nn.Linear(12, 3, bias=False), torch.randn(6, 12)
     assert_close(ann.convert(layer, Chip.ideal(rows=5), x)(x), x.abs() @ layer.weight.abs().T)
+
+
+class Headroom(InputRange):
+    def __init__(self, chip):
+        super().__init__(chip)
+        self.factor = chip.headroom
+
+    def measure(self, x, product):
+        return self.factor * super().measure(x, product)
+
+
+@dataclass(frozen=True)
+class Imperfect(Crossbar):
+    headroom: float = 1.0
+    mismatch: float = 0.1
+
+    def build_range(self):
+        return Headroom(self)
+
+    def input_effects(self):
+        return [*super().input_effects(), nn.PReLU()]
+
+    def output_effects(self):
+        return [*super().output_effects(), ann.nn.FixedMismatch(self.mismatch, axis=-1)]
+
+
+@pytest.mark.parametrize("settings", [{"headroom": 8.0}, {"mismatch": 0.3}, {"out_noise": 0.0}, {"dac_bits": None}])
+def test_configure_gives_the_chip_that_convert_would_and_keeps_what_was_trained_or_drawn(settings):
+    model, x, results = nn.Sequential(nn.Linear(12, 3)).double(), torch.randn(6, 12).double(), []
+    for chip, later in (Imperfect(), settings), (Imperfect(**settings), {}):
+        torch.manual_seed(1)
+        net = ann.convert(model, chip, x).eval()
+        slope = next(module.weight for module in net.modules() if isinstance(module, nn.PReLU))
+        slope.data.fill_(0.7)
+        configure(net, **later)
+        assert any(parameter is slope for parameter in net.parameters())
+        with ann.noise_key(1):
+            results.append(net(x))
+    assert_close(*results, rtol=0, atol=0)

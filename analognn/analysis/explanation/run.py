@@ -149,6 +149,7 @@ class _Notes:
 
     def stops(self) -> Iterator[Stop]:
         for step, results in self._results.items():
+            yield from (Stop(step.name, site, "detached") for site in step.stops)
             for slot, y in zip(step.outputs, results, strict=True):
                 if not is_signal(y.dtype) and step.kind != "buffer":
                     yield Stop(step.name, self._names[slot], "integer")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from analognn._torch_private import attribute_stores
 from analognn.analysis.isolation import modules_of
 from analognn.graph import Network
-from analognn.graph.introspect import GENERATORS, CopyingTensors, EditList, planner_of
+from analognn.graph.introspect import GENERATORS, Conversion, CopyingTensors, EditList, planner_of
 
 
 def bytes_of(x: Tensor) -> int:
@@ -27,7 +27,12 @@ def tensors_of(modules: list[nn.Module]) -> dict[int, Tensor]:
 class Snapshot:
     def __init__(self, net: Network) -> None:
         self._planner, self._engine = planner_of(net), net.engine
+        self._planner.follow_model()
         self._edits = list(self._planner.edit_list.edits)
+        self._conversions = {
+            edit: (copy.copy(edit.state), dict(edit.layers), dict(edit.added))
+            for edit in self._planner.edit_list.of(Conversion)
+        }
         modules = modules_of(net)
         self._states = {module: _state(module) for module in modules}
         self._tensors = [(x, x.detach().clone(), x.requires_grad) for x in tensors_of(modules).values()]
@@ -40,10 +45,11 @@ class Snapshot:
             made = nn.Parameter(values.clone(), False) if isinstance(original, nn.Parameter) else values.clone()
             memo[id(original)] = made.requires_grad_(trained)
         edit_list = EditList()
-        with self._planner.lock, CopyingTensors():  # the lock, as a live call swaps weights and may add to the edits
+        with self._planner.lock, CopyingTensors():  # the lock, as a live call may add to the edits
             for module, state in self._states.items():
                 memo[id(module)].__setstate__({name: _copied(value, memo) for name, value in state.items()})
-            edit_list.edits = copy.deepcopy(self._edits, memo)
+            edit_list.edits = copy.deepcopy(list(map(self._as_it_was, self._edits)), memo)
+            edit_list.recurrent = set(self._planner.edit_list.recurrent)
             learned, warned = dict(self._planner.learned), self._planner.warned
         net = Network(memo[id(self._planner.source)], edit_list, None, self._engine)
         planner = planner_of(net)
@@ -51,6 +57,14 @@ class Snapshot:
         for _, _, added in edit_list.added():  # their training flags are those of the snapshot, not of today
             added.following = planner.index.modules.get(added.path, net.source).training
         return net
+
+    def _as_it_was(self, edit: Any) -> Any:
+        """A layer that first ran in this step is built again, from the chip's state at that time."""
+        if edit not in self._conversions:
+            return edit
+        earlier = copy.copy(edit)
+        earlier.state, earlier.layers, earlier.added = self._conversions[edit]
+        return earlier
 
 
 def _state(module: nn.Module) -> dict[str, Any]:

@@ -108,7 +108,10 @@ def sensitivity(net: Network, metric: Callable[[Network], Any], *, progress: boo
                 bar.update()
                 return switches.score(analog, metric)
 
-            analog, digital = score(everything), score(())
+            analog = score(everything)
+            everything = set(switches.regrouped())  # the metric may have reached layers that had never run
+            bar.total = 2 * len(everything) + 2
+            digital = score(())
             scores = {layer: (score({layer}), score(everything - {layer})) for layer in switches.groups}
     rows = [
         LayerCost(display(layer), (digital - alone + without - analog) / 2, alone, without)
@@ -124,14 +127,19 @@ class _Switches:
 
     def __init__(self, net: Network) -> None:
         planner = planner_of(net)
-        layers = Layers(planner.example_plan())
+        self._layers = Layers(planner.example_plan())
         self._edits: EditList = copy.deepcopy(planner.edit_list, parts_of(net.source))
         self._net = Network(net.source, self._edits, planner.example, net.engine)
         self._original = planner
+        self.regrouped()
+
+    def regrouped(self) -> Collection[str]:
+        """Note what each layer has, while all are turned on."""
         self.groups: dict[str, list[tuple[Edit, str, list[Added]]]] = defaultdict(list)
         for edit in filter(acts_forward, self._edits.edits):
             for key, group in edit.added.items():
-                self.groups[layers.of(edit, key, group[0].path)].append((edit, key, group))
+                self.groups[self._layers.of(edit, key, group[0].path)].append((edit, key, group))
+        return self.groups
 
     def score(self, analog: Collection[str], metric: Callable[[Network], Any]) -> float:
         for layer, groups in self.groups.items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -33,16 +33,16 @@ class Conversion(Edit):
 
     group = "hardware"
 
-    def __init__(self, hardware: Hardware, only: Selection | None, skip: Selection) -> None:
+    def __init__(self, hardware: Hardware, only: Selection | None, skip: Selection, strict: bool = False) -> None:
         super().__init__(f"convert({type(hardware).__name__})")
-        self.hardware, self.only, self.skip = hardware, only, skip
+        self.hardware, self.only, self.skip, self.strict = hardware, only, skip, strict
         self.warned: set[str] = set()
         self.layers: dict[tuple[object, ...], MappedLayer] = {}
         self.state = ChipState()
         self.is_made = False  # whether `convert` has returned
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes)
+        super().__setstate__({"strict": False} | attributes)
         if "state" not in attributes:  # in format 1, only the layers knew what had been done to them
             self.state, self.is_made, chips = ChipState(), True, [layer.hardware for layer in self.layers.values()]
             if chips and chips.count(chips[0]) == len(chips):
@@ -50,7 +50,7 @@ class Conversion(Edit):
             self.follow_layers()
 
     def covers(self, path: str, frame: Frame | None = None) -> bool:
-        """Whether a product of the module at `path`, met during the call `frame`, is this conversion's."""
+        """Whether a product of the module or parameter at `path`, met during the call `frame`, is this conversion's."""
         return (self.only is None or _selected(self.only, path, frame)) and not self.skips(path, frame)
 
     def skips(self, path: str, frame: Frame | None = None) -> bool:
@@ -75,7 +75,13 @@ class Conversion(Edit):
 
     def _build(self, key: tuple[object, ...], path: str, product: Product) -> MappedLayer:
         name, weight = product.name, product.sources[0]
-        hardware = self.hardware_for(name, path, self.state.settings)
+        state = self.state
+        if state.age is not None and state.row is None and self._has_been_trained_since():
+            state.age = None
+        # It goes through what the others did: its age was set under the settings of that time, and the rest came later.
+        final = self.hardware_for(name, path, state.settings)
+        is_aged = state.age is not None and state.aged_with is not None and name not in state.loaded
+        hardware = self.hardware_for(name, path, state.aged_with or {}) if is_aged else final
         with outside_inference_mode():
             module = hardware.build(product)
             if not isinstance(module, nn.Module):
@@ -83,31 +89,64 @@ class Conversion(Edit):
             # Half precision is too coarse for a chip's state, so only float64 is followed.
             module.to(weight.device, torch.float64 if weight.dtype == torch.float64 else None)
             layer, added = MappedLayer(name, path, hardware, module, product, late=self.is_made), Added(module, path)
-            if (stand_in := self.layers.pop((name,), None)) is not None:  # an optimiser may hold its parameters
-                module.load_state_dict(stand_in.module.state_dict(keep_vars=True), assign=True)
+            stand_in, retired = self.layers.pop((name,), None), self.retired.pop(name, None)
+            if stand_in is not None:  # an optimiser may hold its parameters
+                _take_over(module, stand_in.module.state_dict(keep_vars=True))
                 self.rebuilt += 1
-            layer.take_state(self.state)
+            elif retired is not None and retired.fits(product):
+                _take_over(module, retired.state)
+            layer.take_state(state)
+            if hardware != final:
+                layer.configure(final)
         self.layers[key], self.added[name] = layer, [added]
         if self.is_made:
             self.expect_ranges(layer)
         return layer
 
+    def _has_been_trained_since(self) -> bool:
+        """Whether the layers that were aged have other weights now, and so are new again."""
+        answers = (layer.is_as_programmed() for layer in self.chosen(None, stand_ins=False))
+        known = (answer for answer in answers if answer is not None)
+        return (first := next(known, None)) is not None and not first and not any(known)
+
+    def retire(self, names: Mapping[tuple[object, ...], str]) -> None:
+        """Take out the layers with these keys. The next layer to have each new name gets that one's ranges."""
+        for key, name in names.items():
+            layer = self.layers.pop(key)
+            self.retired[name] = _Retired(
+                layer.product.rows, layer.product.outputs, layer.module.state_dict(keep_vars=True)
+            )
+            del self.added[layer.name]
+            self.state.loaded -= {layer.name, name}
+            self.rebuilt += 2
+
     def possible_layers(self, index: ModelIndex) -> dict[str, tuple[str, HeldTensor]]:
         """By name, the module's path and the parameter of each layer that the model's matrices could make."""
-        possible = {}
+        possible: dict[str, tuple[str, HeldTensor]] = {}
         for held in index.held:
-            if held.kind == "parameter" and held.get().ndim > 1 and held.name not in self.warned:
+            if held.kind == "parameter" and held.real().ndim > 1 and held.name not in self.warned:
                 for parameter in held.names:
                     for third in range(3) if parameter.endswith("in_proj_weight") else [None]:
                         name, path = layer_name(parameter, third)
-                        if self.covers(path) and not isinstance(index.modules.get(path), _NO_PRODUCTS):
+                        is_largest = name not in possible or held.real().numel() > possible[name][1].real().numel()
+                        if (
+                            is_largest
+                            and self.covers(parameter)
+                            and not isinstance(index.modules.get(path), _NO_PRODUCTS)
+                        ):
                             possible[name] = path, held
+                            if held.real().ndim == 3 and not hasattr(held.owners[0][0], "kernel_size"):
+                                possible |= {f"{name}.{expert}": (path, held) for expert in range(len(held.real()))}
         return possible
 
     def stand_in(self, name: str, path: str, held: HeldTensor) -> MappedLayer:
         """A layer that holds a checkpoint's state until its product is met, and is then built again."""
-        owner, shape = held.owners[0][0], tuple(held.get().shape)
-        storage = Storage(*held.owners[0], sources=(held.owners[0],))
+        owner, expert = held.owners[0][0], name.rpartition(".")[2]
+        is_expert = expert.isdigit() and name != path and held.real().ndim == 3
+        storage = Storage(
+            *held.owners[0], (("__getitem__", (int(expert),), None),) if is_expert else (), (held.owners[0],)
+        )
+        shape = tuple(storage.view(held.real().detach()).shape)
         product = Product(name, shape, getattr(owner, "groups", 1), getattr(owner, "transposed", False), {}, storage)
         return self._build((name,), path, product)
 
@@ -118,6 +157,7 @@ class Conversion(Edit):
         if instances:  # an age only ever starts again, so the chip's is the greatest
             self.state.seed = instances[0][0]
             self.state.age = max((age for _, age in instances if age is not None), default=None)
+            self.state.aged_with = self.state.settings
         for layer in layers:
             if layer.name in absent:
                 layer.take_state(self.state)
@@ -127,6 +167,26 @@ class Conversion(Edit):
         if any(layer.has_range for layer in self.layers.values()):
             for layer in only or self.layers.values():
                 layer.ranged_with = self.state
+
+
+class _Retired(NamedTuple):
+    rows: int
+    outputs: int
+    state: dict[str, Any]
+
+    def fits(self, product: Product) -> bool:
+        """A range suits any layer with the same input. A stand-in may have guessed its rows wrongly."""
+        return self.rows == product.rows or self.rows * self.outputs == product.rows * product.outputs
+
+
+def _take_over(module: nn.Module, state: Mapping[str, Any]) -> None:
+    own = module.state_dict()
+    fitting = {
+        key: value
+        for key, value in state.items()
+        if getattr(own.get(key), "shape", None) == getattr(value, "shape", None)
+    }
+    module.load_state_dict(own | fitting, assign=True)
 
 
 def _instance(layer: MappedLayer) -> tuple[int, float | None] | None:

@@ -27,10 +27,13 @@ class EdgeTable:
                 tensor = held.get()
                 value = TracedValue(None, tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, held=held)
                 self.parameters[held] = value, Edge.of(held.name)
+        computed = ((held.real(), held.name) for held in trace.index.computed)
+        self._computed = [(TracedValue(None, x.shape, x.dtype, x.device), Edge.of(name)) for x, name in computed]
         self._visit(trace.root, in_leaf=False)
 
     def __iter__(self) -> Iterator[tuple[TracedValue, Edge]]:
         yield from (pair for pair in self.parameters.values() if is_signal(pair[0].dtype))
+        yield from self._computed
         for event, entering in self.entering.items():
             yield from entering
             yield from self.leaving[event]

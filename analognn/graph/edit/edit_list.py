@@ -12,8 +12,9 @@ from torch import nn
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.kinds import Added, Detach, Edit, Replace, Route, Rule, Splice
 from analognn.graph.edit.mapped_layer import MappedLayer
-from analognn.graph.edit.sites import ON_CHIP, Edge, ResolvedSite, module_path
+from analognn.graph.edit.sites import ON_CHIP, Edge, module_path
 from analognn.graph.errors import GraphError
+from analognn.graph.model.index import ModelIndex
 from analognn.graph.recording.trace import Frame, ProductUse
 from analognn.graph.runtime.backward_rule import RuleRunner
 from analognn.graph.runtime.splices import Named
@@ -40,6 +41,9 @@ class Attached(NamedTuple):
         present = {"effect": self.forward, "probe": probed, "grad": self.backward, "stop": self.detached}
         return [Action(kind, what if isinstance(what, list) else []) for kind, what in present.items() if what]
 
+    def route_modules(self, route: Route, edge: Edge, device: torch.device | None) -> Named:
+        return named(f"route({edge.name})[{self.adding.index(route)}]", route.copies(edge.key, edge.path, device))
+
 
 def named(label: str, modules: list[nn.Module], start: int = 0) -> Named:
     # What precedes the last space names the module's stream of noise.
@@ -55,10 +59,17 @@ class EditList:
 
     def __init__(self) -> None:
         self.edits: list[Edit] = []
+        self.recurrent: set[str] = set()  # the layers whose product with a buffer is a signal
         self._by_path: dict[str | None, list[Edit]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"edits": self.edits, "_by_path": None}
+        return {"edits": self.edits, "recurrent": self.recurrent, "_by_path": None}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update({"recurrent": set()} | attributes)
+
+    def sites_changed(self) -> None:
+        self._by_path = None
 
     def add(self, edit: Edit) -> None:
         self.edits.append(edit)
@@ -77,6 +88,14 @@ class EditList:
     def size(self) -> int:
         """Grows when an edit meets a new match."""
         return sum(len(edit.added) + edit.rebuilt for edit in self.edits)
+
+    def follow_training_flags(self, index: ModelIndex) -> None:
+        """What edits added is in training mode whenever the module that it is attached to is."""
+        for _, _, added in self.added():
+            flag = index.modules.get(added.path, index.model).training
+            if added.following != flag:
+                added.module.train(flag)
+                added.following = flag
 
     def replacements(self) -> dict[str, nn.Module]:
         return {key: group[0].module for edit in self.of(Replace) for key, group in edit.added.items()}
@@ -131,7 +150,7 @@ class EditList:
 
     def layer_for(self, found: ProductUse, frame: Frame, taken: set[str]) -> MappedLayer | None:
         """The chip's layer for a product, built if the product is new. `taken` has the names of all layers."""
-        covering = [conversion for conversion in self.of(Conversion) if conversion.covers(found.path, frame)]
+        covering = [conversion for conversion in self.of(Conversion) if conversion.covers(found.parameter, frame)]
         if len(covering) > 1:
             raise GraphError(
                 f'"{found.product.name}" is on {type(covering[0].hardware).__name__} already, and cannot be converted '
@@ -140,8 +159,12 @@ class EditList:
         if not covering:
             return None
         if (layer := covering[0].layers.get(found.key)) is None:
-            layer = covering[0].layer(found, taken)
-            taken.add(layer.name)
+            # All experts are built at once, so that an optimiser has their parameters before the data picks them.
+            for use in [found] if found.stack is None else found.stack():
+                if use.key not in covering[0].layers:
+                    taken.add((built := covering[0].layer(use, taken)).name)
+                    self.spliced_into(built)
+            layer = covering[0].layers[found.key]
         kept, met = layer.product.storage, found.product.storage
         kept.owner, kept.sources = met.owner, met.sources  # the user may have swapped the module
         self.spliced_into(layer)  # a new layer, or a new tile, gets its copies
@@ -150,12 +173,7 @@ class EditList:
 
 def _keys(edit: Edit) -> set[str | None]:
     """The paths that an edit names, with None for a glob on calls, which may match anywhere."""
-    if isinstance(edit, Rule):
-        sites = [ResolvedSite("", "", edit.selection)]
-    elif isinstance(edit, Splice | Detach | Route):
-        sites = [edit.edges, *([edit.source] if isinstance(edit, Route) else [])]
-    else:
-        return set()
+    sites = edit.sites()
     keys: set[str | None] = {path for edges in sites for path in (*edges.selection.paths, *edges.parameters)}
     keys |= {ON_CHIP for edges in sites if edges.point}
     for glob in (glob for edges in sites for glob in edges.selection.calls):

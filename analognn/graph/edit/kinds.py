@@ -36,13 +36,36 @@ class Edit:
     """`group` and the keys of `added` make up the names of its state under `analog.`."""
 
     group = ""
-    rebuilt = 0  # how often a module in `added` gave way to another
+    rebuilt = 0  # grows when modules in `added` give way or leave, so that `EditList.size` never comes back to a value
 
     def __init__(self, text: str, templates: Sequence[nn.Module] = ()) -> None:
         self.text = text
         self.templates = list(templates)
         self.shared: list[Any] = []  # parts of the source that the templates refer to, such as a surrogate's layer
         self.added: dict[str, list[Added]] = {}
+        self.retired: dict[str, Any] = {}  # what was added for parts that the model has lost, and may get back
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update({"retired": {}} | attributes)
+
+    def sites(self) -> list[ResolvedSite]:
+        return []
+
+    def move(self, key: str, target: str | None, path: str) -> None:
+        """Give the copies for one match another key and path. With None they retire, until that match is met again."""
+        if target == key:
+            return
+        group, self.rebuilt = self.added.pop(key), self.rebuilt + 2
+        if target is None or target in self.added:
+            self.retired[key] = group
+        else:
+            self.added[target] = group
+            for added in group:
+                added.path = path
+
+    def sort(self, position: Callable[[str], int]) -> None:
+        if (keys := sorted(self.added, key=position)) != list(self.added):
+            self.added, self.rebuilt = {key: self.added[key] for key in keys}, self.rebuilt + 1
 
     def adopt_templates(self, model: nn.Module) -> None:
         """Take copies, so that the caller's modules are neither used nor changed."""
@@ -57,6 +80,8 @@ class Edit:
         self, key: str, path: str, device: torch.device | None, host: nn.Module | None = None
     ) -> list[nn.Module]:
         """The copies of the templates for one match, made when it is first met."""
+        if key not in self.added and key in self.retired:
+            self.added[key] = self.retired.pop(key)
         if key not in self.added:
             with outside_inference_mode():
                 made = [
@@ -80,11 +105,17 @@ class Splice(Edit):
         self.edges = edges
         self.group = "_".join(filter(None, ("grad" if edges.backward else "", edges.kind, edges.point)))
 
+    def sites(self) -> list[ResolvedSite]:
+        return [self.edges]
+
 
 class Detach(Edit):
     def __init__(self, edges: ResolvedSite) -> None:
         super().__init__(f"detach({edges.text})")
         self.edges = edges
+
+    def sites(self) -> list[ResolvedSite]:
+        return [self.edges]
 
 
 class Route(Edit):
@@ -94,6 +125,9 @@ class Route(Edit):
         super().__init__(f"route({source.text}, {target.text})", templates)
         self.source, self.edges = source, target
 
+    def sites(self) -> list[ResolvedSite]:
+        return [self.edges, self.source]
+
 
 class Rule(Edit):
     group = "rule"
@@ -102,6 +136,9 @@ class Rule(Edit):
         super().__init__(text, [rule] if isinstance(rule, nn.Module) else [])
         self.selection = selection
         self.function = None if isinstance(rule, nn.Module) else rule
+
+    def sites(self) -> list[ResolvedSite]:
+        return [ResolvedSite(self.text, "rule", self.selection)]
 
 
 class Replace(Edit):

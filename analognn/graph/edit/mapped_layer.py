@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from analognn._wording import quoted
 from analognn.graph.chip import ChipPoint, ChipState
 from analognn.graph.edit.sites import Edge, ResolvedSite
 from analognn.graph.errors import GraphError, warn
+from analognn.graph.model.rng_state import generators_restored
 from analognn.graph.product import Hardware, Product
 from analognn.graph.recording.trace import Frame
 from analognn.graph.runtime.run_state import RunState
@@ -68,6 +70,36 @@ class MappedLayer:
         if hasattr(self.module, "take_chip_state"):
             self.module.take_chip_state(state, self.product)  # type: ignore[operator]
 
+    def is_as_programmed(self) -> bool | None:
+        """Whether it has the weights that it was last programmed with. None if it cannot age."""
+        return getattr(self.module, "is_as_programmed", lambda product: None)(self.product)
+
+    def configure(self, hardware: Hardware) -> None:
+        """Change the chip's settings. Where that builds an effect or a part again, the new one goes on from the old."""
+        old, before = self.hardware, _stateful(self.module)
+        self.module.configure(hardware)  # type: ignore[operator]
+        self.hardware = hardware
+        rebuilt = {key: new for key, new in _stateful(self.module).items() if new is not before.get(key)}
+        weight = self.product.sources[0]
+        for new in rebuilt.values():
+            new.to(weight.device, torch.float64 if weight.dtype == torch.float64 else None)
+        if not rebuilt.keys() & before.keys():
+            return
+        # What is built the same under both settings does not follow from them. So it was trained or drawn, and is kept.
+        first, second = self._built_afresh(old), self._built_afresh(hardware)
+        for key in rebuilt.keys() & before.keys() & first.keys() & second.keys():
+            state, one, other = (_own_state(modules[key]) for modules in (before, first, second))
+            kept = {
+                name: state[name]
+                for name in state.keys() & one.keys() & other.keys()
+                if torch.equal(one[name], other[name])
+            }
+            rebuilt[key].load_state_dict(kept, strict=False, assign=True)
+
+    def _built_afresh(self, hardware: Hardware) -> dict[tuple[str, type, int], nn.Module]:
+        with generators_restored():
+            return _stateful(hardware.build(self.product))
+
     @property
     def device(self) -> torch.device:
         return self.product.sources[0].device
@@ -88,3 +120,17 @@ class MappedLayer:
                 f'{site.text}: "{self.name}" is on {type(self.hardware).__name__}, which has no point "{site.point}". '
                 + (f"It has {quoted(points)}." if points else "It has none: use before(), after() or param().")
             )
+
+
+def _own_state(module: nn.Module) -> dict[str, Tensor]:
+    return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
+
+
+def _stateful(layer: nn.Module) -> dict[tuple[str, type, int], nn.Module]:
+    """The modules with state in a layer: by their chain or part, their class, and their place among their like."""
+    found, counts = {}, Counter[tuple[str, type]]()
+    for path, module in layer.named_modules():
+        if _own_state(module):
+            counts[kind := (path.partition(".")[0], type(module))] += 1
+            found[*kind, counts[kind]] = module
+    return found

@@ -221,24 +221,29 @@ class Selection:
         return self.includes(frame) and not any(map(self.includes, frame.ancestors()))
 
 
-def select(selector: Selector, index: ModelIndex, what: str) -> Selection:
+def select(selector: Selector, index: ModelIndex, what: str, parameters: bool = False) -> Selection:
+    """With `parameters`, text that matches no module may name parameters."""
     paths: set[str] = set()
-    calls = []
-    for one in listed(_checked(selector)):
-        if isinstance(one, str) and "#" in one:
-            calls.append(one)
-        elif isinstance(one, str):
-            one = "" if one == display("") else one
-            found = {index.aliases[alias] for alias in _matching(one, index.aliases)}
-            if not found:  # also in a list, where a slip of the pen would otherwise pass unnoticed
+    calls = tuple(one for one in listed(_checked(selector)) if isinstance(one, str) and "#" in one)
+    others = tuple(one for one in listed(selector) if one not in calls)
+    for one in others:
+        found = _paths_matching(one, index)
+        if not found and isinstance(one, str):  # also in a list, where a slip of the pen would otherwise pass unnoticed
+            names = [name for held in index.held for name in held.names] if parameters else []
+            if not (found := set(_matching(one, names))):
                 raise no_match(what, one, index.aliases)
-            paths |= found
-        elif isinstance(one, type):
-            pairs = (*index.modules.items(), *index.replacements.items())
-            paths |= {path for path, module in pairs if isinstance(module, one)}
-        else:
-            paths |= {path for alias, path in index.aliases.items() if one(alias, index.modules[path])}
-    return Selection(frozenset(paths), tuple(calls))
+        paths |= found
+    return Selection(frozenset(paths), calls)
+
+
+def _paths_matching(one: OneSelector, index: ModelIndex) -> set[str]:
+    if isinstance(one, str):
+        return {index.aliases[alias] for alias in _matching("" if one == display("") else one, index.aliases)}
+    if isinstance(one, type):
+        return {
+            path for path, module in (*index.modules.items(), *index.replacements.items()) if isinstance(module, one)
+        }
+    return {path for alias, path in index.aliases.items() if one(alias, index.modules[path])}
 
 
 @dataclass(frozen=True)
@@ -357,22 +362,28 @@ def resolve(site: Site, index: ModelIndex, layers: Collection[str]) -> ResolvedS
     if site.kind != "param":
         *sources, selection = (select(selector, index, text) for selector in site.selectors)
         return ResolvedSite(text, site.kind, selection, sources[0] if sources else Selection(), backward=site.backward)
-    names = {name: held.name for held in index.held if held.kind == "parameter" for name in held.names}
-    makers = {
+    globs, names = tuple(map(str, listed(site.selectors[0]))), weight_names(index)
+    for glob in globs:
+        if not _matching(glob, names):
+            raise no_match(text, glob, names, "parameter")
+    return param_site(text, globs, index, site.backward)
+
+
+def weight_names(index: ModelIndex) -> dict[str, str]:
+    """By each name of a weight, its first name; or under `parametrize`, the path of the module that makes it."""
+    weights = (*(held for held in index.held if held.kind == "parameter"), *index.computed)
+    return {name: held.name for held in weights for name in held.names} | {
         alias.replace("parametrizations.", ""): path
         for alias, path in index.aliases.items()
         if isinstance(index.modules[path], nn.utils.parametrize.ParametrizationList)
     }
-    parameters: set[str] = set()
-    paths: set[str] = set()
-    for glob in listed(site.selectors[0]):
-        found = set(_matching(str(glob), (*names, *makers)))
-        if not found:
-            raise no_match(text, glob, (*names, *makers), "parameter")
-        paths |= {makers[name] for name in found & makers.keys()}
-        parameters |= {names[name] for name in found - makers.keys()}
-    # Noise goes on a parametrized weight once, not on what it is computed from as well.
-    parameters = {name for name in parameters if not any(name.startswith(path + ".") for path in paths)}
-    return ResolvedSite(
-        text, "param", Selection(frozenset(paths)), parameters=frozenset(parameters), backward=site.backward
-    )
+
+
+def param_site(text: str, globs: Collection[str], index: ModelIndex, backward: bool) -> ResolvedSite:
+    names = weight_names(index)
+    found = {names[name] for glob in globs for name in _matching(glob, names)}
+    paths = found & index.modules.keys()
+    # Noise goes on a computed weight or on what it is computed from, and never on both.
+    parameters = {name for name in found - paths if not any(name.startswith(path + ".") for path in paths)}
+    parameters -= {held.name for held, sources in index.computed.items() if parameters.intersection(sources)}
+    return ResolvedSite(text, "param", Selection(frozenset(paths)), parameters=frozenset(parameters), backward=backward)

@@ -6,7 +6,8 @@ the same modules in the same places.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +16,9 @@ from analognn._torch_private import children_by_name
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Added
+from analognn.graph.edit.mapped_layer import MappedLayer
 from analognn.graph.errors import display
+from analognn.graph.model.child_view import without_views
 from analognn.graph.model.index import ModelIndex
 
 PREFIX = "analog"
@@ -61,8 +64,12 @@ def fit_checkpoint(edit_list: EditList, index: ModelIndex, given: Mapping[str, A
         possible = {_node(name): (name, *rest) for name, rest in conversion.possible_layers(index).items()}
         for node in nodes:  # in the checkpoint's order, which is that of its optimiser's parameters
             if node not in built and (known := possible.get(base := node.partition(":")[0])) is not None:
-                edit_list.spliced_into(conversion.stand_in(known[0] + node[len(base) :], *known[1:]))
+                _splice_like(edit_list, conversion.stand_in(known[0] + node[len(base) :], *known[1:]), given)
         conversion.state.loaded = frozenset(name for name in conversion.added if _node(name) in nodes)
+    # An optimiser's state goes by the order of the parameters, which is the order in which the layers were met.
+    order = {node: at for at, node in enumerate(dict.fromkeys(tuple(key.split(".")[:2]) for key in given))}
+    for edit in edit_list.edits:
+        edit.sort(lambda key, group=edit.group: order.get((group, _node(key)), len(order)))  # type: ignore[misc]
     absent = {layer.name for layer in edit_list.layers() if layer.late and _node(layer.name) not in nodes}
     skipped = set(map(_node, absent))
     initial = {
@@ -74,11 +81,25 @@ def fit_checkpoint(edit_list: EditList, index: ModelIndex, given: Mapping[str, A
     return initial, absent
 
 
-class Children(Mapping[str, Any]):
-    """A network's submodules: the source's as they are now, and then the tree, if it holds anything."""
+def _splice_like(edit_list: EditList, layer: MappedLayer, given: Mapping[str, Any]) -> None:
+    """A stand-in may have its rows and outputs the wrong way round, so the checkpoint says which tiles it has."""
+    nodes = {tuple(key.split(".")[:2]) for key in given}
+    for point in layer.points():
+        for tile in itertools.count():
+            edge = layer.edge(point, tile)
+            if nodes.isdisjoint((f"{way}on_chip_{point}", _node(edge.key)) for way in ("", "grad_")):
+                break
+            edit_list.at(edge, layer.device)
 
-    def __init__(self, source: nn.Module, edit_list: EditList) -> None:
-        self._source, self._edits = children_by_name(source), edit_list
+
+class Children(MutableMapping[str, Any]):
+    """A network's submodules: the source's as they are now, and then the tree, if it holds anything.
+
+    `follow_model` is called before they are listed, so that a new layer's chip is among them.
+    """
+
+    def __init__(self, source: nn.Module, edit_list: EditList, follow_model: Callable[[], None]) -> None:
+        self._source, self._edits, self._follow_model = children_by_name(source), edit_list, follow_model
         self._tree: tuple[Any, nn.Module] = (None, nn.Module())
 
     @property
@@ -88,11 +109,33 @@ class Children(Mapping[str, Any]):
             self._tree = state, build_tree(self._edits)
         return self._tree[1]
 
+    def copy(self) -> dict[str, Any]:
+        self._follow_model()
+        return dict(self._source.items()) | ({PREFIX: self.tree} if self._edits.size() else {})
+
     def __getitem__(self, name: str) -> Any:
         return self.tree if name == PREFIX and self._edits.size() else self._source[name]
 
+    def __setitem__(self, name: str, module: Any) -> None:
+        self._source[name] = without_views(module)
+
+    def __delitem__(self, name: str) -> None:
+        del self._source[name]
+
     def __iter__(self) -> Iterator[str]:
-        return iter([*self._source, PREFIX] if self._edits.size() else self._source)
+        return iter(self.copy())
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self.copy())
 
     def __len__(self) -> int:
         return len(self._source) + bool(self._edits.size())
+
+    def keys(self) -> Any:
+        return self.copy().keys()
+
+    def values(self) -> Any:
+        return self.copy().values()
+
+    def items(self) -> Any:
+        return self.copy().items()

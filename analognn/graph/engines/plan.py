@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from analognn._wording import quoted
-from analognn.graph.edit.conversion import Conversion
+from analognn.graph.edit.coverage import report_digital_uses
 from analognn.graph.edit.kinds import Detach
 from analognn.graph.engines.static import StaticEngine, why_not_static
 from analognn.graph.engines.stepwise import StepwiseEngine
-from analognn.graph.errors import display, warn
 from analognn.graph.lower.backward import BackwardNode, build_backward, reached
 from analognn.graph.lower.program import Program
+from analognn.graph.model.reads import Obstacle
+from analognn.graph.recording.trace import ModuleCall
 from analognn.graph.runtime.run_state import RunState
 from analognn.kernels import draws_noise
 
@@ -36,10 +36,11 @@ class Plan:
         self.why_stepwise = why_not_static(program)
         nodes = [step.node for step in program.steps if step.node is not None]
         self.may_be_outdated = any(node.reason is not None or node.event.unsure for node in nodes)
+        self.obstacle = _obstacle(program)
         self.added = [added.module for _, _, added in program.edit_list.added()]
         self._noisy = False
         self._views: dict[object, tuple[object, Any]] = {}
-        self._warn_about_digital_weights()
+        report_digital_uses(program.edit_list, program.trace.index, program.trace.digital)
 
     @cached_property
     def backward(self) -> list[BackwardNode]:
@@ -54,6 +55,8 @@ class Plan:
         return StepwiseEngine(self.program, self.backward)
 
     def engine(self, name: str) -> Engine:
+        for error in self.program.out_of_reach.values():
+            raise error
         return self.static.run if name == "static" and self.why_stepwise is None else self.stepwise
 
     def view(self, draw: Callable[[Plan], T]) -> T:
@@ -77,23 +80,19 @@ class Plan:
         steps = (self.program.slots[slot].step for slot in lost)
         return frozenset(step.name for step in steps if step.kind == "parameter")
 
-    def _warn_about_digital_weights(self) -> None:
-        trace = self.program.trace
-        for conversion in self.program.edit_list.of(Conversion):
-            for path in trace.unregistered:
-                if conversion.covers(path, trace.root) and f"{path}/" not in conversion.warned:
-                    conversion.warned.add(f"{path}/")
-                    warn(
-                        f'"{display(path)}" uses a weight matrix that is not registered with the model, so it stays '
-                        "digital. Keep layers in an nn.ModuleList, and not in a plain list."
-                    )
-            for held, (path, operation) in trace.uses.items():
-                owner = held.name.rpartition(".")[0]
-                wanted = conversion.covers(path, trace.root) and not conversion.skips(owner, trace.root)
-                if wanted and held.name not in conversion.warned:
-                    conversion.warned.add(held.name)
-                    warn(
-                        f"The weight {quoted([held.name])} stays digital: it is used in {operation}, where convert "
-                        f"finds no plain matrix product. Write that as F.linear or a convolution, or pass "
-                        f'skip="{owner or path}" if digital is what you mean.'
-                    )
+
+def _obstacle(program: Program) -> Obstacle | None:
+    """What the recording has shown that keeps the user's calls from being replayed."""
+    for frame, reason in program.opacity.reasons.items():
+        return Obstacle(frame.path, reason)
+    for event in program.trace.root.walk():
+        if isinstance(event, ModuleCall) and event.doubt is not None:
+            return Obstacle(event.path, event.doubt)
+    # A replay writes to a copy. That is right only where a splice has put another tensor in the argument's place.
+    written = {program.steps[0].outputs[position] for position in program.trace.root.writes}
+    for step in program.steps:
+        if step.kind != "effect" and written.intersection(step.inputs):
+            return Obstacle("", "writes to one of its arguments")
+        if step.node is not None and step.node.event.unsure:
+            return Obstacle(step.path, "computes a tensor whose shape may depend on the data")
+    return None

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from analognn.graph.errors import name_node
 from analognn.graph.lower.nodes import CallNode
 from analognn.graph.lower.program import Program, RouteEdge, Step
+from analognn.graph.runtime.routes import tap
 from analognn.graph.runtime.run_state import RunState
-from analognn.graph.runtime.splices import SplicedChain, Tap, at_edge
+from analognn.graph.runtime.splices import SplicedChain, at_edge
 from analognn.kernels.guards import Code
 
 # How an instruction's function is called.
@@ -89,7 +89,7 @@ class StaticEngine:
             return make(step.held.get, BARE)
         if step.kind == "tap":
             links = self._links[step]
-            return make(partial(_tap, links), WITH_RUN, inputs=[*step.inputs, *(link.target for link in links)])
+            return make(partial(tap, links), WITH_RUN, inputs=[*step.inputs, *(link.target for link in links)])
         if isinstance(step.node, CallNode) and (direct := step.node.direct()) is not None:
             return make(direct, WITH_RUN)
         if step.node is not None and (shortcut := step.node.shortcut()) is not None:
@@ -142,15 +142,3 @@ class StaticEngine:
 
 def _variables(slots: Sequence[int]) -> str:
     return ", ".join(f"v{slot}" for slot in slots)
-
-
-def _tap(links: list[RouteEdge], run: RunState, source: Tensor, *targets: Tensor) -> Tensor:
-    if not torch.is_grad_enabled():
-        return source
-    shapes = [target.shape if target.requires_grad else None for target in targets]
-
-    def backward(grad: Tensor) -> list[Tensor | None]:
-        pairs = zip(links, shapes, strict=True)
-        return [grad, *(None if shape is None else link.carry(run, grad, shape) for link, shape in pairs)]
-
-    return Tap.apply(backward, source, *targets)

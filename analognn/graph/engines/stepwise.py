@@ -5,22 +5,27 @@ from __future__ import annotations
 import functools
 import operator
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
-from analognn._torch_private import backward_retains_graph, transform_depth
-from analognn.graph.errors import GraphError, name_node
+from analognn._torch_private import backward_retains_graph, transform_depth, version
+from analognn.graph.errors import GraphError, display, name_node
 from analognn.graph.lower.backward import BackwardNode
+from analognn.graph.lower.eager_edges import overwrite
 from analognn.graph.lower.nodes import CallNode
 from analognn.graph.lower.program import Program, Step
+from analognn.graph.model.pytree import flatten, pass_changes_back, unflatten
 from analognn.graph.model.torch_modes import outside_checkpoint
-from analognn.graph.model.weight_swap import substituted
+from analognn.graph.model.weight_swap import HeldTensor, substituted
 from analognn.graph.runtime.run_state import RunState
+from analognn.graph.runtime.splices import Tap
+from analognn.kernels.runtime.sparse import dense, in_layout_of
 
 Gradient = Tensor | None
+_SECOND_TIME = "Trying to backward through the graph a second time. Pass retain_graph=True to the first backward."
 _STATIC = 'Set net.engine = "static".'
 
 
@@ -50,20 +55,28 @@ class StepwiseEngine:
         self.exposed = {step for step in program.steps if _runs_foreign_code(step)}
 
     def __call__(self, run: RunState, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        if transform_depth():
-            raise GraphError(f"The stepwise engine cannot run under torch.func transforms. {_STATIC}")
+        _refuse_transforms()
         tensors = [*inputs, *(step.run(run, ())[0] for step in self.parameters)]
         tape = _Tape(self, run, torch.is_grad_enabled())
         if not tape.recording:
             return tape.forward(tensors)
         if (name := self.program.trace.foreign) is not None:
-            raise GraphError(
-                f'"{name}" uses a tensor that needs a gradient but is no argument and no parameter, so the stepwise '
-                f"engine cannot reach it. Register it as a parameter; for a key-value cache pass use_cache=False. "
-                f"Or: {_STATIC}"
-            )
+            raise _foreign(name)
         # One Function over the data and the parameters, so that DDP and hooks see their gradients arrive.
         return _StepwiseFunction.apply(tape, *tensors)
+
+
+def _refuse_transforms() -> None:
+    if transform_depth():
+        raise GraphError(f"The stepwise engine cannot run under torch.func transforms. {_STATIC}")
+
+
+def _foreign(name: str) -> GraphError:
+    return GraphError(
+        f'"{name}" uses a tensor that needs a gradient but is no argument and no parameter, such as state from an '
+        "earlier call, so the stepwise engine cannot reach it. Detach it between calls, or register it as a parameter; "
+        f"for a key-value cache pass use_cache=False. Or: {_STATIC}"
+    )
 
 
 def _runs_foreign_code(step: Step) -> bool:
@@ -72,7 +85,7 @@ def _runs_foreign_code(step: Step) -> bool:
     return step.kind == "effect" and step.effects is not None and not step.effects.fusible
 
 
-def _escaped(name: str, leaf: Tensor) -> None:
+def _escaped(name: str, _: Tensor) -> NoReturn:
     raise GraphError(
         f'A gradient was sent into "{name}" through a tensor that left it some other way than as a result: by a '
         f"hook, an attribute, reentrant checkpointing or a key-value cache (use_cache=False). The stepwise engine "
@@ -136,9 +149,7 @@ class _Tape:
 
     def backward(self, seeds: Sequence[Gradient]) -> list[Gradient]:
         if self.entries is None:
-            raise RuntimeError(
-                "Trying to backward through the graph a second time. Pass retain_graph=True to the first backward."
-            )
+            raise RuntimeError(_SECOND_TIME)
         engine, observer, keep = self.engine, self.run.observer, backward_retains_graph()
         entries, self.entries = self.entries, self.entries if keep else None
         readers = engine.readers.copy()
@@ -170,7 +181,7 @@ class _Tape:
             shape = self.shapes.get(back.link.target)
             return [None if shape is None else back.link.carry(self.run, present[0], shape)]
         if back.kind == "effect" and back.step.effects is not None:
-            return [back.step.effects(self.run, present[0].to_dense())]
+            return [in_layout_of(present[0], back.step.effects(self.run, dense(present[0])))]
         return [functools.reduce(operator.add, sorted(present, key=lambda grad: grad.is_sparse))]
 
 
@@ -193,7 +204,7 @@ def _local_gradients(
 
 class _StepwiseFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tape: _Tape, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, tape: _Tape | _OneNode, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)  # so that a parameter which nothing reaches keeps `grad=None`
         ctx.tape = tape
         with torch.enable_grad(), outside_checkpoint():
@@ -207,3 +218,74 @@ class _StepwiseFunction(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise GraphError(f"The stepwise engine has no second derivatives (create_graph=True). {_STATIC}")
         return None, *ctx.tape.backward(grads)
+
+
+def as_one_node(
+    call: Callable[[Any, Any], Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    parameters: Sequence[HeldTensor],
+    own_leaves: Callable[[], list[Tensor]],
+) -> Any:
+    """What the stepwise engine makes of a model that runs its own code: a single node on detached tensors.
+
+    `own_leaves` gives the other tensors that the call may send a gradient to.
+    """
+    _refuse_transforms()
+    if not torch.is_grad_enabled():
+        return call(args, kwargs)
+    given, spec = flatten((args, kwargs))
+    outer = {id(x): x for x in (*given, *(held.get() for held in parameters)) if x.requires_grad}
+    cut = {key: Tap.apply(functools.partial(_escaped, display("")), x) for key, x in outer.items()}
+    inputs = [cut[id(x)].clone() if x.requires_grad else x for x in given]
+    inputs = list(map({id(x): new for x, new in zip(given, inputs, strict=True)}.__getitem__, map(id, given)))
+    arguments = unflatten(spec, inputs) if any(x.requires_grad for x in given) else (args, kwargs)
+    with substituted(parameters, [cut.get(id(held.get()), held.get()) for held in parameters]), outside_checkpoint():
+        results, result_spec = flatten(call(*arguments))
+    if arguments[0] is not args:
+        pass_changes_back((args, kwargs), arguments, spec, dict(zip(map(id, inputs), given, strict=True)))
+    written = {
+        id(x): (x, new) for x, new in zip(given, inputs, strict=True) if new is not x and version(new) and not x.is_leaf
+    }
+    ends = list({id(y): y for y in (*results, *(new for _, new in written.values())) if y.requires_grad}.values())
+    reached = _leaves_reached(ends, list(cut.values()))
+    if not set(map(id, own_leaves())).issuperset(map(id, reached)):
+        raise _foreign(display(""))
+    tape = _OneNode([*cut.values(), *reached], ends)
+    new = dict(
+        zip(map(id, ends), _StepwiseFunction.apply(tape, *outer.values(), *reached) if ends else (), strict=True)
+    )
+    for x, changed in written.values():
+        overwrite(x, new[id(changed)])
+    return unflatten(result_spec, [new.get(id(y), y) for y in results])
+
+
+def _leaves_reached(outputs: Sequence[Tensor], cut: Sequence[Tensor]) -> list[Tensor]:
+    """The leaves that a backward pass from `outputs` would reach without passing the tensors `cut`."""
+    seen, leaves = {None, *(x.grad_fn for x in cut)}, [y for y in outputs if y.is_leaf]
+    pending = [y.grad_fn for y in outputs]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            assert node is not None
+            seen.add(node)
+            leaves += [node.variable] if hasattr(node, "variable") else []
+            pending += [earlier for earlier, _ in node.next_functions]
+    return leaves
+
+
+class _OneNode:
+    """The tape of a call that has run already."""
+
+    def __init__(self, leaves: list[Tensor], outputs: list[Tensor]) -> None:
+        self.leaves, self.outputs = leaves, outputs
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return self.outputs
+
+    def backward(self, seeds: Sequence[Gradient]) -> list[Gradient]:
+        if not self.outputs:
+            raise RuntimeError(_SECOND_TIME)
+        # The graph is kept for now, so that a gradient which enters it some other way reaches the error that says so.
+        grads = _local_gradients(display(""), self.leaves, self.outputs, list(seeds), keep=True)
+        self.outputs = self.outputs if backward_retains_graph() else []
+        return grads

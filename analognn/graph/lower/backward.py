@@ -37,6 +37,7 @@ def differentiated(program: Program, step: Step) -> list[tuple[int, int]]:
     if step.kind == "stop":
         return []
     pairs = [(position, slot) for position, slot in enumerate(step.inputs) if program.slots[slot].differentiable]
+    pairs = [pair for pair in pairs if not any(pair[0] in cut for cut in step.stops.values())]
     if step.kind != "module":
         return pairs
     # A module gets one tensor for each value, since attention tests `query is key`.
@@ -52,7 +53,11 @@ def reached(program: Program, through_stops: bool = False) -> set[int]:
     seen, pending = set(), [program.steps[-1]]
     while pending:
         step = pending.pop()
-        onward = step.inputs if through_stops and step.kind == "stop" else [s for _, s in differentiated(program, step)]
+        onward = (
+            step.inputs
+            if through_stops and (step.kind == "stop" or step.stops)
+            else [s for _, s in differentiated(program, step)]
+        )
         for slot in (*onward, *targets[step]):
             if program.slots[slot].differentiable:
                 slots.add(slot)

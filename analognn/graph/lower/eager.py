@@ -1,197 +1,248 @@
-"""Running a module's own code with the edits that fall inside it. Opaque nodes and attention run this way."""
+"""Running a module's own code with the edits that fall inside it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from operator import is_not
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from analognn._torch_private import attribute_stores, version
+from analognn._torch_private import (
+    checkpoint_of,
+    in_custom_forward,
+    memory,
+    saved_tensor_hook,
+)
 from analognn.graph.edit.sites import Edge
 from analognn.graph.errors import GraphError, Outdated
 from analognn.graph.lower.context import ProgramContext
-from analognn.graph.lower.invoke import invoke
+from analognn.graph.lower.eager_call import EagerCall
+from analognn.graph.lower.eager_edges import EagerEdges
+from analognn.graph.lower.eager_routes import EagerRoutes
 from analognn.graph.lower.on_chip import run_on_chip
+from analognn.graph.lower.stand_ins import StandIns
+from analognn.graph.model.index import other_tensors
 from analognn.graph.model.intercept import intercepted
-from analognn.graph.model.pytree import flatten, is_signal, unflatten
-from analognn.graph.model.weight_swap import HeldTensor, real_parameter, substituted
-from analognn.graph.recording.find_products import Operands
-from analognn.graph.recording.op_mode import ProductFinder
-from analognn.graph.recording.provenance import BUFFER, origin_of
-from analognn.graph.recording.trace import Frame, ProductUse
+from analognn.graph.model.overlay import Readers, isolated, readers_in_force, with_readers
+from analognn.graph.model.pytree import flatten, is_signal
+from analognn.graph.model.weight_swap import HeldTensor, shown_to_script
+from analognn.graph.recording import op_tables
+from analognn.graph.recording.find_products import Operands, operation_name
+from analognn.graph.recording.op_mode import Found, ProductFinder
+from analognn.graph.recording.provenance import BUFFER
+from analognn.graph.recording.trace import Frame, ProductUse, is_builtin, runs_as_leaf
 from analognn.graph.runtime.run_state import RunState
 
 
-def relative_parameters(module: nn.Module, held: Iterable[HeldTensor]) -> dict[str, HeldTensor]:
-    """`held` by the names that `module` knows them by. Those outside it keep their full names."""
-    paths = {id(inner): path for path, inner in module.named_modules()}
-    named = {}
-    for one in held:
-        own = [f"{paths[id(owner)]}.{name}".lstrip(".") for owner, name in one.owners if id(owner) in paths]
-        named[own[0] if own else f"/{one.name}"] = one
-    return named
-
-
 class EagerEditor(ProductFinder):
-    """Applies the edits inside a node while the module's own code runs.
+    """Applies the edits while a module's own code runs: that of one node of a program, or of the whole model.
 
-    An opaque node has no steps for what is inside it. So this intercepts each call of a child, to pass its tensors
-    through their sites, and watches each torch operation, to send products with a weight to their chips.
+    There are no steps for what happens inside. So this intercepts each call of a child, to pass its tensors through
+    their sites, and watches each torch operation, to send products with a weight to their chips. `numbers` are those
+    that the calls inside a node had in the recording. Only for the whole model, which has `routes`, does it also reach
+    routes, `between` and the sites of loose operations.
     """
 
     def __init__(
-        self, context: ProgramContext, run: RunState, frame: Frame, numbers: Mapping[str, Sequence[int]]
+        self,
+        context: ProgramContext,
+        run: RunState,
+        frame: Frame,
+        numbers: Mapping[str, Sequence[int]],
+        routes: EagerRoutes | None = None,
     ) -> None:
-        super().__init__(context.index, frame)
+        super().__init__(context.index, frame, context.edit_list.recurrent)
         self.context, self.run = context, run
-        self._numbers = {path: iter(recorded) for path, recorded in numbers.items()}
-        self._stand_ins: dict[int, Tensor] = {}
+        self.stand_ins, self.edges = StandIns(self), EagerEdges(context, self, routes)
+        self.watched: Sequence[nn.Module] = ()
+        self._numbers = {path: list(recorded[::-1]) for path, recorded in numbers.items()}
         self._entered: nn.Module | None = None
         self._size = context.edit_list.size()
+        self._edits_operations = routes is not None and context.edits_operations
+        self._leaves = 0  # how many of the enclosing calls are leaves, whose operations have no sites
+        self.writes: list[int] = []  # the memory that was written to, as inference tensors do not count their writes
+        self._outer_hook, self._wants_gradients = id(saved_tensor_hook()), torch.is_grad_enabled()
 
     def call(self, module: nn.Module, hooked: bool, watched: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
-        """Call the node's own module, whose sites the engine has seen to."""
-        self.note_buffers(watched)
+        """Call a node's own module, whose sites the engine has seen to."""
         if module is self.index.modules[self.frame.path]:
             self._entered = module
         else:
             self.replacing.add(self.frame.path)
-        with intercepted(watched, self.on_call), self:
+        computed = [held for held in self.context.spliced if held.kind == "computed" and held.owners[0][0] in watched]
+        with self.watching(watched), self.splicing(computed):
             return (module if hooked else module.forward)(*args, **kwargs)
 
-    def note_buffers(self, modules: Sequence[nn.Module]) -> None:
-        for module in modules:
-            attributes, _, buffers, _ = attribute_stores(module)
-            for tensor in (*attributes.values(), *buffers.values()):
-                if isinstance(tensor, Tensor) and self.origins.get(tensor) is None:
-                    self.origins[tensor] = BUFFER
-
-    def note_parameters(self, held: Sequence[HeldTensor]) -> None:
-        """Take the tensors that are in the parameters' places now for those parameters."""
-        for one in held:
-            value, (owner, attribute) = one.get(), one.owners[0]
-            self.origins[value] = origin_of(one)
-            if (real := real_parameter(owner, attribute)) is not value:
-                self._stand_ins[id(real)] = value  # for a parameter that a closure or a list holds
-            else:
-                self._stand_ins.pop(id(real), None)
-
     @contextmanager
-    def swapping(self, held: Sequence[HeldTensor], values: Iterable[Tensor]) -> Iterator[None]:
-        """Within it, `values` stand in for those parameters, and are known as them."""
-        try:
-            with substituted(held, values):
-                self.note_parameters(held)
-                yield
-        finally:
-            self.note_parameters(held)
+    def watching(self, modules: Sequence[nn.Module]) -> Iterator[None]:
+        self.watched = modules
+        for tensor in other_tensors(modules):
+            if self.origins.get(tensor) is None:
+                self.origins[tensor] = self.context.cached_weights.get(tensor) or BUFFER
+        has_work = self.context.edit_list.edits or self.stand_ins.any or self.run.probe is not None
+        with intercepted(modules, self.on_call), self if has_work else nullcontext():
+            yield
+
+    def splicing(self, held: Sequence[HeldTensor]) -> Any:
+        """A context in which these weights pass through their sites on the way to their uses."""
+
+        def make(one: HeldTensor, value: Tensor) -> Tensor:
+            if one not in numbers:  # a method of the model may make several calls, each of which has its own noise
+                numbers[one] = self.run.uses[one] = self.run.uses.get(one, 0) + 1
+            edge = Edge("param", Frame(one.name, numbers[one], None))
+            return self.edges.at(self.run, edge, value) if is_signal(value.dtype) else value
+
+        numbers: dict[HeldTensor, int] = {}
+        return self.stand_ins.made_by(held, make)
 
     def unrolls(self) -> bool:
         return self.context.converts
 
     def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = operation_name(func)
+        if op_tables.reads_metadata(func, name, args, kwargs):
+            return func(*args, **kwargs)
+        self._follow_checkpoint()
+        if not self._edits_operations or self._leaves or op_tables.gives_no_tensor(name):
+            return self.compute(func, args, kwargs)
+
+        def proceed(*args: Any, **kwargs: Any) -> Any:
+            result = self.compute(func, args, kwargs)
+            return args[0] if name == "setitem" else result
+
+        frame = self._next_frame(self.operation_path(name), is_operation=True)
+        result = self._edited_call(frame, func, proceed, (args, kwargs), op_tables.writes_first(func, kwargs), True)
+        return None if name == "setitem" else result
+
+    def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One operation, with the stand-ins for its weights, and on a chip if it is a product."""
         tensors, spec = flatten((args, kwargs))
-        if any(id(tensor) in self._stand_ins for tensor in tensors):
-            tensors = [self._stand_ins.get(id(tensor), tensor) for tensor in tensors]
-            args, kwargs = unflatten(spec, tensors)
-        if self.context.converts and (found := self.find(func, args, kwargs)) is not None:
-            result = self._on_chip(*found)
+        if tensors and torch.is_inference_mode_enabled() and op_tables.writes_first(func, kwargs):
+            self.writes.append(memory(tensors[0]))
+        if self.stand_ins.any:
+            return self.stand_ins.operation(func, operation_name(func), tensors, spec, self._compute)
+        return self._compute(func, args, kwargs, tensors)
+
+    def _compute(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        if self.context.converts and (found := self.find(func, args, kwargs, tensors)) is not None:
+            result = self._on_chips(found)
             return func(*args, **kwargs) if result is None else result
         result = func(*args, **kwargs)
         self.note_origins(func, args, kwargs, tensors, result)
         return result
 
-    def _on_chip(self, operands: Operands, found: ProductUse) -> Tensor | None:
+    def _on_chips(self, found: Found) -> Tensor | None:
         with self.pause():
-            layer = self.context.edit_list.layer_for(found, self.frame, self.context.layer_names)
-            if layer is None:
-                return None
-            self.check_growth()
-            product = layer.product
-            if product.options != operands.options:
-                product = replace(product, options=operands.options)
-            result = run_on_chip(self.context, layer, product, self.run, operands.x, operands.weight, operands.bias)
-            return result if operands.finish is None else operands.finish(result)
+            results = [self._on_chip(*part) for part in found.parts]
+            return None if results[0] is None else found.join(results)  # type: ignore[arg-type]
 
-    def check_growth(self) -> None:
-        """A branch that was never recorded has met an edit. The program must learn of the modules that this made."""
+    def _on_chip(self, operands: Operands, use: ProductUse) -> Tensor | None:
+        layer = self.context.edit_list.layer_for(use, self.frame, self.context.layer_names)
+        if layer is None:
+            return None
+        self.before_an_edit()
+        product = layer.product
+        if product.options != operands.options:
+            product = replace(product, options=operands.options)
+        result = run_on_chip(self.context, layer, product, self.run, operands.x, operands.weight, operands.bias)
+        return result if operands.finish is None else operands.finish(result)
+
+    def before_an_edit(self) -> None:
         if self.context.edit_list.size() != self._size:
-            raise Outdated(None)
+            self._size = self.context.edit_list.size()
+            self.grown()
+        if self._wants_gradients and not torch.is_grad_enabled() and in_custom_forward() and _in_reentrant_checkpoint():
+            raise GraphError(
+                f'"{self.frame.name}" runs inside reentrant activation checkpointing, whose recomputation would miss '
+                "its edits. Pass use_reentrant=False, or checkpoint round the whole network."
+            )
 
-    def _next_frame(self, path: str) -> Frame:
-        number = next(self._numbers.get(path, iter(())), None)
-        if number is None:  # more calls than were recorded: numbers that no other node has
-            number = self.run.uses[path] = self.run.uses.get(path, self.context.calls.get(path, 0)) + 1
-        return Frame(path, number, self.frame)
+    def grown(self) -> None:
+        """A branch that was never recorded has met an edit. The program must learn of the modules that this made."""
+        raise Outdated(None)
+
+    def _follow_checkpoint(self) -> None:
+        """A checkpointed region runs again in the backward pass, and must then meet the same edits and noise."""
+        if (hook := saved_tensor_hook()) is not None and id(hook) != self._outer_hook:
+            region = checkpoint_of(hook)
+            if region is not None and not isinstance(region.recompute_fn, partial):
+                region.recompute_fn = partial(_recompute, self._copy(), readers_in_force(), region.recompute_fn)
+
+    def _copy(self) -> EagerEditor:
+        other = copy.copy(self)
+        other.run, other.replacing, other.digital = self.run.copy(), set(self.replacing), {}
+        other._numbers = {path: list(numbers) for path, numbers in self._numbers.items()}
+        other.edges = copy.copy(self.edges)
+        other.edges.finder, other.edges.routes = weakref.proxy(other), self.edges.routes and self.edges.routes.copy()
+        return other
+
+    def _next_frame(self, path: str, is_operation: bool = False) -> Frame:
+        if recorded := self._numbers.get(path):
+            return Frame(path, recorded.pop(), self.frame)
+        # More calls than were recorded get numbers that no other node has.
+        number = self.run.uses[path] = self.run.uses.get(path, self.context.calls.get(path, 0)) + 1
+        return Frame(path, number, self.frame, is_operation)
 
     def on_call(self, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         path = self.index.paths.get(id(module))
         if self.paused or path in self.replacing:
             return proceed(*args, **kwargs)
+        self._follow_checkpoint()
         if path is None or module is self._entered:
             self._entered = None
             return self.proceed(module, proceed, args, kwargs)
         frame = self._next_frame(path)
         running = self.index.running(path, frame.number)
-        with self.inside(frame, running is not module):
-            return self._edited_call(frame, running, proceed if running is module else running, args, kwargs)
+        is_leaf = self._edits_operations and runs_as_leaf(running, module, is_root=not path)
+        function = partial(self._call_module, running, proceed if running is module else running)
+        may_write = not is_builtin(running) or getattr(running, "inplace", False)
+        self._leaves += is_leaf
+        try:
+            with self.inside(frame, running is not module):
+                return self._edited_call(frame, running, function, (args, kwargs), may_write, is_leaf)
+        finally:
+            self._leaves -= is_leaf
 
-    def _edited_call(self, frame: Frame, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self.run.probe is None and not self.context.edit_list.near(frame.path):
-            return self.proceed(module, proceed, args, kwargs)
-        given, spec = flatten((args, kwargs))
-        result: Any = None
-        used: list[Tensor] = []
+    def _call_module(self, module: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(module, torch.jit.ScriptModule):
+            return self.proceed(module, function, args, kwargs)
+        with shown_to_script(self.index.held_under(module, "parameter")):
+            return self.proceed(module, function, args, kwargs)
 
-        def body(run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
-            nonlocal result, used
-            swapped = [held[name] for name in params]
-            if run is None:
-                with substituted(swapped, params.values()):
-                    call_args, call_kwargs = unflatten(spec, [x.clone() for x in inputs])
-                    return module(*call_args, **call_kwargs)
-            for x, original in zip(inputs, given, strict=True):
-                self.origins[x] = self.origin(original)
-            with self.swapping(swapped, params.values()):
-                arguments = unflatten(spec, inputs) if any(map(is_not, inputs, given)) else (args, kwargs)
-                result, used = self.proceed(module, proceed, *arguments), inputs
-            return result
+    def _edited_call(
+        self, frame: Frame, digital: Any, function: Callable[..., Any], arguments: Any, may_write: bool, is_leaf: bool
+    ) -> Any:
+        is_edited = self.run.probe is not None or bool(self.context.edit_list.near(frame.path))
+        if not is_edited and not self.edges.follows_producers:
+            return function(*arguments[0], **arguments[1])
+        return EagerCall(self, frame, digital, function)(arguments[0], arguments[1], is_edited and may_write, is_leaf)
 
-        inputs = self.through("before", frame, given)
-        with self.pause():
-            runner = self.context.edit_list.rule_for(frame, module, given[0].device if given else None)
-            self.check_growth()
-        held = {} if runner is None else relative_parameters(module, self.index.held_under(module, "parameter"))
-        writes = range(len(given) if frame.path in self.context.writers else 0)
-        outputs, result_spec = invoke(body, runner, self.run, inputs, {n: one.get() for n, one in held.items()}, writes)
-        final = self.through("after", frame, outputs)
-        plain = flatten(result)[0]
-        # The model may go on with the tensor that it passed in, and must find the write there.
-        for x, original in zip(used, given, strict=True) if writes else ():
-            if version(x) > 0:
-                original.copy_(next((new for new, y in zip(final, plain, strict=True) if y is x), x))
-        return unflatten(result_spec, final) if any(map(is_not, final, plain)) else result
 
-    def through(self, kind: str, frame: Frame, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Pass each distinct floating-point tensor through its site."""
-        results: dict[int, Tensor] = {}
-        with self.pause():
-            for x in tensors:
-                if is_signal(x.dtype) and id(x) not in results:
-                    results[id(x)] = self.at(Edge(kind, frame, len(results)), x)
-                    self.origins[results[id(x)]] = self.origin(x)
-        return [results.get(id(x), x) for x in tensors]
+def _recompute(editor: EagerEditor, readers: Readers, function: Callable[..., Any], *args: Any) -> Any:
+    def again() -> Any:
+        other = editor._copy()
+        other._outer_hook = id(saved_tensor_hook())
+        with with_readers(readers), editor.stand_ins.serving(other), intercepted(other.watched, other.on_call), other:
+            try:
+                return function(*args)
+            finally:
+                other.run.kept.clear()
 
-    def at(self, edge: Edge, x: Tensor) -> Tensor:
-        attached = self.context.edit_list.at(edge, x.device)
-        self.check_growth()
-        if attached.reading or attached.adding:
-            raise inside_opaque((attached.reading + attached.adding)[0].text, edge.name, "a node that runs whole")
-        return self.context.apply(attached.actions(self.run.probe is not None), edge, self.run, x)
+    return isolated(again)
+
+
+def _in_reentrant_checkpoint() -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and not (frame.f_code.co_name == "forward" and "Checkpoint" in frame.f_code.co_qualname):
+        frame = frame.f_back
+    return frame is not None
 
 
 def inside_opaque(edit: str, what: str, node: str) -> GraphError:

@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from analognn._torch_private import has_global_hooks, has_hooks
+from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.mapped_layer import MappedLayer
-from analognn.graph.errors import GraphError, Outdated
+from analognn.graph.errors import Outdated
 from analognn.graph.lower.context import ProgramContext
-from analognn.graph.lower.eager import EagerEditor, relative_parameters
+from analognn.graph.lower.eager import EagerEditor
+from analognn.graph.lower.eager_call import relative_parameters
 from analognn.graph.lower.invoke import invoke
 from analognn.graph.lower.on_chip import run_on_chip
 from analognn.graph.lower.opacity import Opacity
 from analognn.graph.model.index import within
 from analognn.graph.model.pytree import TENSOR, Spec, unflatten
-from analognn.graph.model.weight_swap import HeldTensor, substituted
+from analognn.graph.model.weight_swap import HeldTensor, keeps_weights, shown_to_script, substituted
 from analognn.graph.recording.op_tables import FRESH
 from analognn.graph.recording.trace import Event, ModuleCall, Operation, is_builtin, is_sealed
 from analognn.graph.runtime.backward_rule import RuleRunner
@@ -99,9 +101,17 @@ class Node:
         if event.parent is None:
             run.result_spec = spec
 
-    def _editor(self, run: RunState, inputs: Sequence[Tensor], numbers: Mapping[str, Sequence[int]]) -> EagerEditor:
-        event = self.event
-        editor = EagerEditor(self.context, run, event.parent if event.is_operation and event.parent else event, numbers)
+    def _editor(
+        self, run: RunState | None, inputs: Sequence[Tensor], numbers: Mapping[str, Sequence[int]]
+    ) -> EagerEditor:
+        """Without a run, it applies no edits."""
+        event, context = self.event, self.context if run is not None else ProgramContext(self.context.index, EditList())
+        editor = EagerEditor(
+            context,
+            run or RunState(None, TENSOR),
+            event.parent if event.is_operation and event.parent else event,
+            numbers,
+        )
         for tensor, value in zip(inputs, event.inputs, strict=True):
             editor.origins[tensor] = value.origin
         return editor
@@ -115,7 +125,7 @@ class OperationNode(Node):
     def body(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
         args, kwargs = unflatten(self.event.spec, inputs)
         if run is not None and self.edits_inside:
-            return self._editor(run, inputs, {}).operation(self.event.func, args, kwargs)
+            return self._editor(run, inputs, {}).compute(self.event.func, args, kwargs)
         return self.event.func(*args, **kwargs)
 
     def shortcut(self) -> Callable[..., Tensor] | None:
@@ -148,51 +158,58 @@ class CallNode(Node):
         self._watched = list(dict.fromkeys([*(index.modules[path] for path in paths), *sealed]))
         self.inner_paths = [path for path in paths if path != event.path or path in self._numbers]
         self.has_hooks = has_hooks(module) or has_global_hooks()
-        self.checkpoints = any(call.checkpoints for call in calls)
         if is_sealed(module):
             self.inner_paths = []
         else:
             has_weights = bool(held) or any(value.origin.kind == "weight" for value in event.inputs)
             self.edits_inside |= context.converts and has_weights and not (self.builtin and event.leaf)
             self.edits_inside |= any(probed or edit_list.near(path) for path in self.inner_paths)
+            self.edits_inside |= any(
+                one.kind == "computed" and one.owners[0][0] in self._watched for one in context.spliced
+            )
             self.edits_inside |= any(replacement is not module for replacement in replacing)
         self._function = module if event.hooked else module.forward
         self._direct = self._only_product()
 
-    def _only_product(self) -> MappedLayer | None:
-        """The chip's layer, if this is a plain linear or convolution layer, whose code need not run at all."""
+    def _only_product(self) -> Callable[..., Tensor] | None:
+        """The chip's product, if this is a plain linear or convolution layer, whose code need not run at all."""
         module, event = self.module, self.event
         plain = type(module) in _ONE_PRODUCT and getattr(module, "padding_mode", "zeros") == "zeros"
         plain = plain and not self.has_hooks and "forward" not in vars(module) and len(event.inputs) == 1
         names = list(self.parameters)
-        return self.layers[0] if plain and self.layers and names in (["weight"], ["weight", "bias"]) else None
+        plain = plain and type(module).forward.__module__.startswith("torch.nn.")
+        if not (plain and self.layers and names in (["weight"], ["weight", "bias"])):
+            return None
+        layer, met = self.layers[0], next(use.product for inner in self.inner for use in inner.products)
+        product = layer.product if layer.product.options == met.options else replace(layer.product, options=met.options)
+        return partial(run_on_chip, self.context, layer, product)
 
     def body(self, run: RunState | None, inputs: list[Tensor], params: Mapping[str, Tensor]) -> Any:
-        if run is not None and (layer := self._direct) is not None:
-            return run_on_chip(self.context, layer, layer.product, run, inputs[0], params["weight"], params.get("bias"))
+        if run is not None and self._direct is not None:
+            return self._direct(run, inputs[0], params["weight"], params.get("bias"))
         # Only the whole model can be given objects, and it must get this call's.
         spec = run.spec if run is not None and self.event.parent is None else self.event.spec
         args, kwargs = unflatten(spec, inputs)
         held = [self.parameters[name] for name in params]
         swapped = any(one.get() is not value for one, value in zip(held, params.values(), strict=True))
-        if self.checkpoints and run is not None and (swapped or self.edits_inside) and _needs_gradient(inputs, params):
-            raise GraphError(
-                f'"{self.event.name}" runs whole, as it {self.reason or "is a leaf"}, and uses activation '
-                "checkpointing inside. Its recomputation would miss the edits. Checkpoint round the network instead, "
-                "or pass use_reentrant=False and see net.summary() for what keeps it from being recorded."
-            )
-        with substituted(held, params.values()):
-            if run is None or not (self.edits_inside or (swapped and not self.builtin and not is_sealed(self.module))):
+        # A layer of torch's own reads its weights as attributes, and does not write to them.
+        reads_plainly = (self.builtin and not self.has_hooks and not self.event.doubt) or is_sealed(self.module)
+        with substituted(held, params.values()), shown_to_script(held):
+            if not (swapped and keeps_weights(type(self.module))) and (
+                run is None or not (self.edits_inside or (swapped and not reads_plainly))
+            ):
                 return self._function(*args, **kwargs)
             editor = self._editor(run, inputs, self._numbers)
-            editor.note_parameters(held)
+            editor.stand_ins.note(held)
             return editor.call(self.module, self.event.hooked, self._watched, args, kwargs)
+
+    @property
+    def is_one_product(self) -> bool:
+        return self._direct is not None
 
     def direct(self) -> Callable[..., Tensor] | None:
         """A function of the run, the input and the parameters, for a converted layer."""
-        if (layer := self._direct) is None or not self.is_plain:
-            return None
-        return partial(run_on_chip, self.context, layer, layer.product)
+        return self._direct if self.is_plain else None
 
     def shortcut(self) -> Callable[..., Tensor] | None:
         if self.is_plain and self.builtin and not self.edits_inside and not self.has_hooks and not self.reason:
@@ -205,10 +222,6 @@ class CallNode(Node):
 
     def contains(self, path: str) -> bool:
         return within(path, self.event.path) or path in self._numbers
-
-
-def _needs_gradient(inputs: Sequence[Tensor], params: Mapping[str, Tensor]) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (*inputs, *params.values()))
 
 
 def _applied(function: Callable[..., Tensor], spec: Spec) -> Callable[..., Tensor]:

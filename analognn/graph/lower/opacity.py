@@ -35,7 +35,7 @@ class Opacity:
         for call in trace.root.walk():
             if not isinstance(call, ModuleCall):
                 continue
-            if reason := call.reason or learned.get(call.path):
+            if reason := call.reason or learned.get(call.path) or (call.doubt if trace.cautious else None):
                 self._refuse(call, reason)
             has_rule = any(isinstance(e, Rule) and e.selection.matches(call) for e in edit_list.near(call.path))
             if call.leaf or has_rule:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edge_table import EdgeTable
-from analognn.graph.edit.edit_list import EditList, named
+from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Detach, Route, Rule, Splice
 from analognn.graph.edit.sites import Edge, module_path
 from analognn.graph.errors import GraphError
@@ -23,10 +23,12 @@ from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.pytree import is_signal
 from analognn.graph.model.weight_swap import HeldTensor
 from analognn.graph.recording.trace import Event, Frame, ModuleCall, Operation, Trace, TracedValue
+from analognn.graph.runtime.routes import Carrier, several_sources
 from analognn.graph.runtime.run_state import RunState
 from analognn.graph.runtime.splices import Named, SplicedChain, at_edge
 
 INPUT, OUTPUT = "<input>", "<output>"
+_BEHIND = {"inputs": {0}, "weights": {1}, "sums": {0, 1}}  # of a layer's input and weight, those that lead to a point
 
 
 @dataclass(eq=False, repr=False)
@@ -46,6 +48,7 @@ class Step:
     edge: Edge | None = None
     # The parameters of what edits have added. Their slots end `inputs`, and `run` does not take them.
     owned: list[HeldTensor] = field(default_factory=list)
+    stops: dict[str, set[int]] = field(default_factory=dict)  # the inputs that each `detach` inside its chip cuts off
 
     @property
     def arguments(self) -> list[int]:
@@ -69,27 +72,12 @@ class Slot:
 
 
 @dataclass(eq=False, repr=False)
-class RouteEdge:
+class RouteEdge(Carrier):
     """One backward edge that a route adds."""
 
-    name: str
     route: Route
     tap: Step  # whose gradient is read
-    edge: Edge
     target: int
-    effects: SplicedChain | None
-
-    def carry(self, run: RunState, grad: Tensor, shape: torch.Size) -> Tensor:
-        result = grad if self.effects is None else self.effects(run, grad)
-        if result.shape != shape:
-            raise self.mismatch(result.shape, shape)
-        return result
-
-    def mismatch(self, given: torch.Size, wanted: torch.Size) -> GraphError:
-        return GraphError(
-            f'"{self.name}" brings a gradient of shape {tuple(given)} to {self.edge.name}, which has shape '
-            f"{tuple(wanted)}. Give route() a module that maps one to the other."
-        )
 
 
 class Program:
@@ -108,6 +96,7 @@ class Program:
         self.steps: list[Step] = []
         self.slots: list[Slot] = []
         self.links: list[RouteEdge] = []
+        self.out_of_reach: dict[str, GraphError] = {}  # the edits that it cannot apply, by their text
         calls = [call for call in trace.root.walk() if isinstance(call, ModuleCall)]
         self.context = ProgramContext(trace.index, edit_list, calls)
         self._slot_of: dict[TracedValue | HeldTensor, int] = {}
@@ -187,6 +176,12 @@ class Program:
         step = Step(event.name, kind, module_path(event), [*inputs, *map(self._slot, parameters)], run=node, node=node)
         on_chips = (module for layer in node.layers for module in self.edit_list.spliced_into(layer))
         self._own(step, [*(layer.module for layer in node.layers), *on_chips, *self._inner_modules(node)])
+        for layer in node.layers if self.context.edits_chips else ():
+            for edge in (layer.edge(point, 0) for point in layer.points() if point in _BEHIND):
+                if self.edit_list.at(edge, layer.device).detached:  # which inputs those are is known for a plain layer
+                    step.stops[edge.name] = (
+                        _BEHIND[edge.point] if isinstance(node, CallNode) and node.is_one_product else set()
+                    )
         reachable = any(self.slots[slot].differentiable for slot in step.inputs)
         # An output that had no gradient although an input did, as after `.detach()`, will not have one now.
         had_gradient = any(value.requires_grad for value in (*event.inputs, *parameters))
@@ -195,7 +190,7 @@ class Program:
         return self._emit(step, event.outputs, flags).outputs
 
     def _inner_modules(self, node: Node) -> list[nn.Module]:
-        """What edits have added inside a single node. Refuses those that cannot work there."""
+        """What edits have added inside a single node. Notes those that cannot work there."""
         if not isinstance(node, CallNode) or not (node.edits_inside or node.inner[1:]):
             return []
         modules: list[nn.Module] = []
@@ -212,7 +207,7 @@ class Program:
                         self._require_reach(edit.text, event, beyond)
                 modules += [module for _, module in self.edit_list.at(edge, value.device).forward]
         # Other branches may have met edits since this one was recorded.
-        if node.edits_inside and (node.reason is not None or not node.event.leaf):
+        if node.edits_inside and (node.reason is not None or not node.event.leaf or node.has_hooks):
             added = self.edit_list.added()
             modules += [a.module for e, _, a in added if isinstance(e, Splice | Conversion) and node.contains(a.path)]
         return modules
@@ -220,7 +215,7 @@ class Program:
     def _require_reach(self, edit: str, frame: Frame, beyond: bool) -> None:
         if beyond and (node := self.opacity.enclosing(frame)) is not None:
             why = f"opaque, as it {reason}" if (reason := self.opacity.reasons.get(node)) else "one node"
-            raise inside_opaque(edit, f'"{frame.name}"', f'"{node.name}" ({why})')
+            self.out_of_reach.setdefault(edit, inside_opaque(edit, f'"{frame.name}"', f'"{node.name}" ({why})'))
 
     def _site(self, edge: Edge, value: TracedValue, slot: int, order: int) -> int:
         if not self.probed and not self.edit_list.near(edge.frame.path):
@@ -248,28 +243,22 @@ class Program:
                 emit(f"{kind}({edge.name})", kind)
         target = self.slots[slot].step.inputs[0] if attached.detached else slot  # a route gets past the stop
         for route in attached.adding:
-            self._targets.append((route, edge, target, self._route_modules(route, edge, value, attached.adding)))
+            self._targets.append((route, edge, target, attached.route_modules(route, edge, value.device)))
         if attached.reading:
             tap = emit(f"tap({edge.name})", "tap")
             for route in attached.reading:
                 self._taps.setdefault(route, []).append(tap)
         return slot
 
-    def _route_modules(self, route: Route, edge: Edge, value: TracedValue, routes: list[Route]) -> Named:
-        return named(f"route({edge.name})[{routes.index(route)}]", route.copies(edge.key, edge.path, value.device))
-
     def _link(self) -> None:
         counts: Counter[str] = Counter()
         for route, edge, target, modules in self._targets:
             taps = self._taps.get(route, [])
             if len(taps) > 1:
-                raise GraphError(
-                    f"{route.text}: the source must be one tensor, but it is {len(taps)}, among them "
-                    f'{taps[0].name[4:-1]} and {taps[1].name[4:-1]}. Name one call, as in "relu#2".'
-                )
+                raise several_sources(route.text, [tap.name[4:-1] for tap in taps])
             for tap in taps:
                 name = f"route({tap.name[4:-1]} -> {edge.name})"
                 counts[name] += 1
                 name += f"#{counts[name]}" if counts[name] > 1 else ""
                 effects = SplicedChain(modules, False) if modules else None
-                self.links.append(RouteEdge(name, route, tap, edge, target, effects))
+                self.links.append(RouteEdge(name, edge.name, effects, route, tap, target))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from analognn._torch_private import CALL_OVERRIDE, plain_call
+from analognn.graph.model.overlay import overlaid
 
 Handler = Callable[[nn.Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -20,47 +21,33 @@ def intercepted(modules: Iterable[nn.Module], handler: Handler) -> Iterator[None
 
     Hooks would not do: they cannot skip a module, and they miss `module.forward(x)`.
     """
-    saved = []
+    announced: set[int] = set()  # the modules whose next `forward` belongs to a call that the handler has seen
+    is_open = True  # the model may keep a method that it was given
+
+    def call(module: nn.Module, _: Any) -> Callable[..., Any]:
+        def with_hooks(*args: Any, **kwargs: Any) -> Any:
+            announced.add(id(module))
+            try:
+                return plain_call(module)(*args, **kwargs)
+            finally:
+                announced.discard(id(module))
+
+        return lambda *args, **kwargs: handler(module, with_hooks, args, kwargs)
+
+    def forward(module: nn.Module, own: Callable[..., Any]) -> Callable[..., Any]:
+        if id(module) in announced:
+            announced.discard(id(module))
+            return own
+
+        def on_forward(*args: Any, **kwargs: Any) -> Any:
+            return handler(module, own, args, kwargs) if is_open else own(*args, **kwargs)
+
+        on_forward.__wrapped__ = own  # type: ignore[attr-defined]  # for code that inspects the signature
+        return on_forward
+
+    entrances = (CALL_OVERRIDE, call), ("forward", forward)
     try:
-        for module in modules:
-            attributes = vars(module)
-            saved.append((attributes, {key: attributes.get(key) for key in (CALL_OVERRIDE, "forward")}))
-            attributes[CALL_OVERRIDE], attributes["forward"] = _entrances(module, handler)
-        yield
+        with overlaid((module, name, partial(entrance, module)) for module in modules for name, entrance in entrances):
+            yield
     finally:
-        for attributes, previous in reversed(saved):
-            for key, value in previous.items():
-                if value is None:
-                    attributes.pop(key, None)
-                else:
-                    attributes[key] = value
-
-
-def _entrances(module: nn.Module, handler: Handler) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    thread, forward, call = threading.get_ident(), module.forward, plain_call(module)
-    announced = False  # the next `forward` belongs to a call that the handler has seen
-
-    def with_hooks(*args: Any, **kwargs: Any) -> Any:
-        nonlocal announced
-        announced = True
-        try:
-            return call(*args, **kwargs)
-        finally:
-            announced = False
-
-    def on_call(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return call(*args, **kwargs)
-        return handler(module, with_hooks, args, kwargs)
-
-    def on_forward(*args: Any, **kwargs: Any) -> Any:
-        nonlocal announced
-        if threading.get_ident() != thread:
-            return forward(*args, **kwargs)
-        if announced:
-            announced = False
-            return forward(*args, **kwargs)
-        return handler(module, forward, args, kwargs)
-
-    on_forward.__wrapped__ = forward  # type: ignore[attr-defined]  # for code that inspects the signature
-    return on_call, on_forward
+        is_open = False

@@ -9,7 +9,8 @@ import copy
 import dataclasses
 import enum
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,40 @@ def foreign_objects(spec: Spec) -> list[Any]:
     if spec[0] == "object":
         return [spec[1].value]
     return [found for child in spec[2] for found in foreign_objects(child)]
+
+
+def carries_code(spec: Spec) -> Any:
+    """The first thing in a tree that has code or state of its own, or None."""
+    kind, detail, children = spec
+    if kind in ("object", "callable"):
+        return detail.value
+    if kind == "dataclass":
+        return detail[0]
+    return next((found for child in children if (found := carries_code(child)) is not None), None)
+
+
+def pass_changes_back(original: Any, rebuilt: Any, spec: Spec, originals: Mapping[int, Tensor]) -> None:
+    """A function was given `rebuilt`, which is `original` with other tensors. Change `original` as it changed that.
+
+    `originals` has the tensor that each of the others stands for, by `id`.
+    """
+    if not spec[2] and spec[0] not in (list, dict):
+        return
+    if isinstance(original, list | dict) or spec[0] == "dataclass":
+        tensors, now = flatten(rebuilt)
+        back = [originals.get(id(tensor), tensor) for tensor in tensors]
+        if now == spec and all(map(is_, back, flatten(original)[0])):
+            return
+        changed = unflatten(now, back)
+        if isinstance(original, list):
+            original[:] = changed
+        else:
+            target, source = (original, changed) if isinstance(original, dict) else (vars(original), vars(changed))
+            target.clear()
+            target.update(source)
+    elif isinstance(original, tuple):
+        for parts in zip(original, rebuilt, spec[2], strict=True):
+            pass_changes_back(*parts, originals)
 
 
 def copy_tree(tree: Any, memo: dict[int, Any] | None = None) -> Any:

@@ -1,23 +1,26 @@
-"""Putting other tensors in the places of a model's parameters, for the length of one call."""
+"""Letting other tensors stand in for a model's parameters, for the length of one call."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from analognn._torch_private import parameter_store
-
-_originals: dict[tuple[int, str], Tensor] = {}
+from analognn.graph.model.overlay import overlaid, read
 
 
 @dataclass(eq=False, repr=False)
 class HeldTensor:
-    """A tensor that modules hold. It is looked up at each use, so it may be moved, loaded or swapped."""
+    """A tensor that modules hold, known by its owners and its name there. It is looked up at each use."""
 
-    kind: str  # "parameter" or "buffer"; a plain tensor attribute counts as a buffer
+    # "parameter"; "buffer", as which a plain tensor attribute counts too; or "computed", for the attribute in which
+    # pruning or a norm's hook puts the weight that it computes.
+    kind: str
     names: list[str] = field(default_factory=list)  # several if it is tied
     owners: list[tuple[nn.Module, str]] = field(default_factory=list)
     stores: list[dict[str, Any]] = field(default_factory=list)
@@ -26,40 +29,46 @@ class HeldTensor:
     def name(self) -> str:
         return self.names[0]
 
-    def get(self) -> Tensor:
+    def real(self) -> Tensor:
         return self.stores[0][self.owners[0][1]]
 
+    def get(self) -> Tensor:
+        """The tensor, or what stands in for it."""
+        owner, attribute = self.owners[0]
+        return read(owner, attribute, self.stores[0][attribute])
 
-def real_parameter(owner: nn.Module, attribute: str) -> Tensor:
-    """The parameter itself, also while a noisy value stands in for it."""
-    original = _originals.get((id(owner), attribute))
-    return parameter_store(owner)[attribute] if original is None else original
+
+def keeps_weights(cls: type) -> bool:
+    """Whether a module would store a stand-in that it was shown. Its weights are replaced in its operations."""
+    return issubclass(cls, nn.RNNBase)
 
 
-class substituted:
-    """Within it, each held tensor reads as the given value.
+def substituted(held: Sequence[HeldTensor], values: Iterable[Tensor]) -> AbstractContextManager[None]:
+    """Within it, each held tensor reads as the given value. The modules go on holding their own."""
+    changed = [(one, value) for one, value in zip(held, values, strict=True) if one.get() is not value]
+    if not changed:
+        return nullcontext()
+    readers = ((*owner, partial(_instead, one.real(), value)) for one, value in changed for owner in one.owners)
+    return overlaid(readers, keeps_weights)
 
-    `torch.func.functional_call` does the same, but finds each owner by name on every call.
-    """
 
-    def __init__(self, held: Sequence[HeldTensor], values: Iterable[Tensor]) -> None:
-        self._swaps = [
-            (store, attribute, store[attribute], value, (id(owner), attribute))
-            for one, value in zip(held, values, strict=True)
-            for store, (owner, attribute) in zip(one.stores, one.owners, strict=True)
-            if store[attribute] is not value
-        ]
-        self._outermost: list[tuple[int, str]] = []
+def _instead(real: Tensor, stand_in: Tensor, found: Any) -> Any:
+    return stand_in if found is real else found  # the model may have put another there since
 
-    def __enter__(self) -> None:
-        for store, attribute, old, new, key in self._swaps:
-            store[attribute] = new
-            if key not in _originals:
-                _originals[key] = old
-                self._outermost.append(key)
 
-    def __exit__(self, *exception: object) -> None:
-        for store, attribute, old, _, _ in reversed(self._swaps):
-            store[attribute] = old
-        while self._outermost:
-            del _originals[self._outermost.pop()]
+@contextmanager
+def shown_to_script(held: Sequence[HeldTensor]) -> Iterator[None]:
+    """TorchScript reads its weights without Python, so its stand-ins have to be written into it."""
+    places = [
+        (store, attribute, one.real(), one.get())
+        for one in held
+        for store, (owner, attribute) in zip(one.stores, one.owners, strict=True)
+        if isinstance(owner, torch.jit.ScriptModule)
+    ]
+    try:
+        for store, attribute, _, stand_in in places:
+            store[attribute] = stand_in
+        yield
+    finally:
+        for store, attribute, real, _ in places:
+            store[attribute] = real

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +19,6 @@ _LAYERS = {
     **{f"conv{n}d": _CONVOLUTION for n in (1, 2, 3)},
     **{f"conv_transpose{n}d": _TRANSPOSED for n in (1, 2, 3)},
 }
-_MATRIX_PRODUCTS = {"matmul", "mm", "mv", "bmm", "addmm", "baddbmm"}
 
 
 @dataclass
@@ -67,7 +65,7 @@ def find_operands(
             return None
         return Operands(x, weight, bias, "transpose" in name, named.pop("groups", 1), named)
     if name in ("matmul", "mm", "mv"):
-        left, right = _factors(func, args, kwargs)
+        left, right = factors_of(func, args, kwargs)
         return _matrix_product(left, right, origin)
     if name == "addmm" and len(args) + len(kwargs.keys() - {"alpha", "beta"}) == 3:
         return _addmm(dict(zip(("input", "mat1", "mat2"), args, strict=False), **kwargs), origin)
@@ -77,7 +75,7 @@ def find_operands(
     return None
 
 
-def _factors(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+def factors_of(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
     named = [kwargs[key] for key in ("input", "mat1", "batch1", "other", "mat2", "batch2", "vec") if key in kwargs]
     factors = [factor for factor in (*args, *named) if isinstance(factor, Tensor)][-2:]
     return factors[::-1] if func is Tensor.__rmatmul__ else factors
@@ -134,31 +132,11 @@ def _rearranged(x: Tensor, source: str, target: str) -> Tensor:
     return x if source == target else torch.einsum(f"{source}->{target}".replace(".", "..."), x)
 
 
-def multiply_accumulates(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
-    """Of a matrix product, a convolution or an attention; 0 for any other operation."""
-    name = operation_name(func)
-    if name in _LAYERS:
-        named = dict(zip(_LAYERS[name], args, strict=False), **kwargs)
-        weight = named["weight"]
-        each = math.prod(weight.shape[1:]) if weight.dim() > 1 else len(weight)
-        return (named["input"] if "transpose" in name else result).numel() * each
-    if name in _MATRIX_PRODUCTS:
-        return result.numel() * _factors(func, args, kwargs)[0].shape[-1]
-    if name == "scaled_dot_product_attention":
-        named = dict(zip(("query", "key"), args, strict=False), **kwargs)
-        return (named["query"].numel() + result.numel()) * named["key"].shape[-2]
-    if name == "bilinear":
-        return result.numel() * math.prod((args[2] if len(args) > 2 else kwargs["weight"]).shape[1:])
-    if name == "tensordot":
-        return result.numel() * math.isqrt(args[0].numel() * args[1].numel() // max(result.numel(), 1))
-    if name == "einsum" and isinstance(args[0], str):
-        factors = args[1] if isinstance(args[1], list | tuple) else args[1:]
-        left, arrow, kept = args[0].replace(" ", "").partition("->")
-        sizes: dict[str, int] = {}
-        for term, factor in zip(left.split(","), factors, strict=True):
-            head, _, tail = term.partition("...")
-            sizes.update(zip(head, factor.shape, strict=False))
-            sizes.update(zip(tail[::-1], factor.shape[::-1], strict=False))
-        summed = [size for index, size in sizes.items() if (index not in kept if arrow else left.count(index) > 1)]
-        return result.numel() * math.prod(summed) if len(factors) > 1 and summed else 0
-    return 0
+def is_layer(func: Any) -> bool:
+    return operation_name(func) in _LAYERS
+
+
+def weight_operand(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """The tensor that a linear layer or a convolution is given as its weight."""
+    names = _LAYERS.get(operation_name(func))
+    return None if names is None else dict(zip(names, args, strict=False), **kwargs).get("weight")

@@ -3,27 +3,49 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from analognn._torch_private import outside_mode
+from analognn._torch_private import children_by_name, memory, outside_mode
 from analognn.graph.errors import display, name_node
 from analognn.graph.model.index import ModelIndex, join, within
 from analognn.graph.model.pytree import flatten
 from analognn.graph.product import Product, Storage
 from analognn.graph.recording import unroll_rnn
+from analognn.graph.recording.digital_uses import digital_uses, may_use_a_weight
+from analognn.graph.recording.experts import split_by_expert
 from analognn.graph.recording.find_products import Operands, find_operands, operation_name
-from analognn.graph.recording.provenance import DATA, Origin, TensorMap, computed, derive_origin
-from analognn.graph.recording.trace import Frame, ProductUse, is_sealed
+from analognn.graph.recording.op_tables import PRODUCTS
+from analognn.graph.recording.provenance import (
+    BUFFER,
+    CONSTANT,
+    DATA,
+    Origin,
+    TensorMap,
+    computed,
+    derive_origin,
+    ignores_values,
+    origin_of,
+)
+from analognn.graph.recording.trace import DigitalUse, Frame, ProductUse, is_sealed
 
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
 _RECURRENT = {*unroll_rnn.KINDS, *(f"{kind}_cell" for kind in unroll_rnn.KINDS)}
+
+
+class Found(NamedTuple):
+    """An operation, restated as `join` of the results of its products. Only a stack of experts gives several."""
+
+    parts: list[tuple[Operands, ProductUse]]
+    join: Callable[[Sequence[Tensor]], Tensor]
 
 
 class ProductFinder(TorchFunctionMode):
@@ -34,8 +56,12 @@ class ProductFinder(TorchFunctionMode):
     both build on it.
     """
 
-    def __init__(self, index: ModelIndex, frame: Frame) -> None:
+    def __init__(self, index: ModelIndex, frame: Frame, recurrent: set[str]) -> None:
         super().__init__()
+        # A weight times a buffer may be a state on its way through a layer, or may only compute another weight, as a
+        # power iteration does. It is the first for these layers, which are added to when such a result meets the data.
+        self.recurrent = recurrent
+        self.digital: dict[tuple[str, str], DigitalUse] = {}
         self.index = index
         self.frame = frame
         self.origins: TensorMap[Origin] = TensorMap()
@@ -44,7 +70,12 @@ class ProductFinder(TorchFunctionMode):
         self._projection: tuple[Tensor, nn.Module] | None = None
 
     def origin(self, tensor: Tensor) -> Origin:
-        return self.origins.get(tensor) or DATA
+        return self.origins.get(tensor) or (self._new_parameter(tensor) if type(tensor) is nn.Parameter else DATA)
+
+    def _new_parameter(self, tensor: Tensor) -> Origin:
+        """One that the model has put in another's place while it ran."""
+        held = (held for held in self.index.held if held.stores[0].get(held.owners[0][1]) is tensor)
+        return next(map(origin_of, held), DATA)
 
     @contextmanager
     def pause(self) -> Iterator[None]:
@@ -55,6 +86,9 @@ class ProductFinder(TorchFunctionMode):
                 yield
         finally:
             self.paused = was
+
+    def before_an_edit(self) -> None:
+        """Called when a splice, a rule or a chip is about to act."""
 
     @contextmanager
     def inside(self, frame: Frame, is_replaced: bool) -> Iterator[None]:
@@ -100,6 +134,11 @@ class ProductFinder(TorchFunctionMode):
     def operation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def operation_path(self, name: str) -> str:
+        """A loose `F.relu` must not be taken for a call of a child named "relu"."""
+        module = self.index.modules.get(self.frame.path)
+        return join(self.frame.path, f"{name}_op" if module is not None and name in children_by_name(module) else name)
+
     def unrolls(self) -> bool:
         return True
 
@@ -119,39 +158,119 @@ class ProductFinder(TorchFunctionMode):
         finally:
             self._projection = None
 
-    def find(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Operands, ProductUse] | None:
-        operands = find_operands(func, args, kwargs, self.origin)
-        if operands is None or "parametrizations." in self.frame.path:
+    def find(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Found | None:
+        """The products with a weight that an operation consists of. If there are none, notes what stays digital."""
+        origins = [self.origin(tensor) for tensor in tensors]
+        if all(origin is DATA for origin in origins) and not may_use_a_weight(func, tensors):
             return None
-        origin = self.origin(operands.weight)
+        name, found = operation_name(func), None
+        if "parametrizations." not in self.frame.path:
+            origin = self._as_signal if BUFFER in origins and self._is_recurrent(name, origins) else self.origin
+            if (operands := find_operands(func, args, kwargs, origin)) is not None:
+                found = Found([self._use(operands, self.origin(operands.weight))], operator.itemgetter(0))
+                if (
+                    name in PRODUCTS
+                    and self.origin(operands.x) is CONSTANT
+                    and self.origin(operands.weight).views is not None
+                ):
+                    self.recurrent.add(found.parts[0][1].product.name)  # a state that begins as zeros
+            elif (split := split_by_expert(func, args, kwargs, origin)) is not None:
+                found = Found([self._use(*part) for part in split.parts], split.join)
+        if found is not None:
+            self.note_signals(operands.x for operands, _ in found.parts)
+            return found
+        uses = digital_uses(self.index, func, name, args, kwargs, list(zip(tensors, origins, strict=True)))
+        for kind, parameter in uses:
+            self.note_digital(kind, parameter, name)
+        if any(origin.kind == "data" for origin in origins):
+            self.note_signals(tensors)
+        return None
+
+    def _is_recurrent(self, name: str, origins: list[Origin]) -> bool:
+        if name in ("addmm", "baddbmm") and origins[0].kind == "data":
+            return True
+        return any(self._layer_name(origin)[0] in self.recurrent for origin in origins if origin.kind == "weight")
+
+    def _as_signal(self, tensor: Tensor) -> Origin:
+        return DATA if (origin := self.origin(tensor)) is BUFFER else origin
+
+    def note_signals(self, tensors: Iterable[Tensor]) -> None:
+        """These have met the data, or are results of the model. So they are no weights, wherever they came from."""
+        for name in {name for tensor in tensors for name in self.origin(tensor).unplaced} - self.recurrent:
+            self.recurrent.add(name)
+            self.note_digital("late", name, "matmul")
+
+    def note_digital(self, kind: str, parameter: str | None, name: str) -> None:
+        operation = Frame(self.operation_path(name), 1, self.frame, is_operation=True)
+        self.digital.setdefault((parameter or kind, operation.path), DigitalUse(kind, parameter, operation))
+
+    def _use(self, operands: Operands, origin: Origin) -> tuple[Operands, ProductUse]:
+        if origin.expert is None or origin.views is None or origin.parameters[0].real().dim() != 3:
+            return operands, self._product_use(operands, origin)
+        # However the model reaches an expert, by an index or in a grouped product, it must be the same layer.
+        stack = torch.empty(origin.parameters[0].real().shape, device="meta")
+        reached, plain = Storage(views=origin.views).view(stack), stack[origin.expert % len(stack)]
+        if _placement(reached) == _placement(plain.mT) != _placement(plain):
+            operands = replace(operands, weight=operands.weight.mT, transposed=not operands.transposed)
+        elif _placement(reached) != _placement(plain):
+            return operands, self._product_use(operands, origin)
+
+        geometry = Operands(plain, plain, None, operands.transposed, operands.groups, operands.options)
+
+        def use_of(expert: int) -> ProductUse:
+            views = (("__getitem__", (expert,), None),)
+            return self._product_use(geometry, replace(origin, views=views, expert=expert))
+
+        return operands, replace(use_of(origin.expert), stack=lambda: [use_of(expert) for expert in range(len(stack))])
+
+    def _product_use(self, operands: Operands, origin: Origin) -> ProductUse:
         held = origin.parameters[0]
-        name, path = self._layer_name(origin)
+        name, path, parameter = self._layer_name(origin)
+        name = name if origin.expert is None else f"{name}.{origin.expert}"
         storage = Storage() if origin.views is None else Storage(*held.owners[0], origin.views)
-        storage.sources = tuple(parameter.owners[0] for parameter in origin.parameters)
+        storage.sources = tuple(source.owners[0] for source in origin.parameters)
         shape = tuple(operands.weight.shape)
         product = Product(name, shape, operands.groups, operands.transposed, operands.options, storage)
         key = (name, held.name, repr(origin.views), shape, operands.groups, operands.transposed)
-        return operands, ProductUse(key, path, product, origin)
+        return ProductUse(key, path, parameter, product)
 
-    def _layer_name(self, origin: Origin) -> tuple[str, str]:
+    def _layer_name(self, origin: Origin) -> tuple[str, str, str]:
         # A tied weight is named after the module that is using it, so each use has its own converters.
         names = origin.parameters[0].names
         local = [name for name in names if within(name, self.frame.path)]
         name = min(local, key=lambda name: name.count(".")) if local else names[0]
         is_third = origin.views and origin.views[0][:2] == ("chunk", (3,))
-        return layer_name(name, origin.views[0][2] or 0 if origin.views and is_third else None)
+        return *layer_name(name, origin.views[0][2] or 0 if origin.views and is_third else None), name
 
     def note_origins(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], result: Any) -> None:
         name, origins = operation_name(func), [self.origin(tensor) for tensor in tensors]
+        if origins and all(origin is DATA for origin in origins) and not ignores_values(name):
+            return  # as what is not known counts as data
         if name == "setitem":
             result = args[0]
         for position, tensor in enumerate(flatten(result)[0]):
             index = None if isinstance(result, Tensor) else position
             origin = derive_origin(name, origins, args, kwargs, index)
-            if tensors and tensor is tensors[0] and origin.kind == origins[0].kind == "weight":
-                # Unchanged, or changed in place: a parameter stays itself.
-                origin = replace(origin, views=origins[0].views)
+            if tensors and tensor is tensors[0] and origins[0].kind == "weight":
+                if origins[0].views is not None and memory(tensor) == memory(origins[0].parameters[0].real()):
+                    continue  # a parameter stays itself, whatever is written to it
+                if origin.kind == "weight":
+                    origin = replace(origin, views=origins[0].views)
+            if (
+                origin.kind == "weight"
+                and name in PRODUCTS
+                and BUFFER in origins
+                and "parametrizations." not in self.frame.path
+            ):
+                factors = (x for x, one in zip(tensors, origins, strict=True) if one.kind == "weight" and x.dim() > 1)
+                origin = replace(
+                    origin, unplaced=origin.unplaced | {self._layer_name(self.origin(x))[0] for x in factors}
+                )
             self.origins[tensor] = origin
+
+
+def _placement(view: Tensor) -> tuple[Any, ...]:
+    return view.shape, view.stride(), view.storage_offset()
 
 
 def layer_name(parameter: str, third: int | None = None) -> tuple[str, str]:

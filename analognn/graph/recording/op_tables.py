@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -17,6 +18,7 @@ _METADATA = SIZES | {
 _ANSWERS = {"bool", "int", "index", "item", "equal", "allclose", "is_nonzero", "contains"}
 _SIDE_EFFECTS = {"data", "data=", "grad", "grad=", "requires_grad=", "retain_grad", "register_hook", "backward"}
 _SELECTS = re.compile(r"nonzero|argwhere|unique|masked_select|bincount|repeat_interleave|one_hot|_pa.*_sequence|_split")
+_IN_PLACE = re.compile(r".*[^_]_|__(set|setitem|i(add|sub|mul|div|truediv|floordiv|pow|mod|and|or|xor))__")
 _RANDOM = re.compile(
     "rand|normal|bernoulli|multinomial|dropout|uniform|poisson|exponential|gumbel|geometric|cauchy|gamma|dirichlet"
     "|binomial|rrelu|empty"
@@ -28,6 +30,10 @@ NOT_PRODUCTS = {
     *("gather", "layer_norm", "group_norm", "rms_norm", "where", "masked_fill", "scaled_dot_product_attention"),
     *("to", "type_as", "expand_as", "view_as", "reshape_as"),
 }
+# These sum over an axis of both operands, so that even a vector of weights makes them a product.
+CONTRACTIONS = {"matmul", "mm", "mv", "bmm", "dot", "vdot", "inner", "tensordot", "vecdot"}
+PRODUCTS = CONTRACTIONS | {"addmm", "addmv", "baddbmm", "einsum"}
+EXPORTS = {"numpy", "array", "tolist"}
 # Their result never shares memory with an argument, so its only consumer may write to it.
 FRESH = {"add", "sub", "mul", "div", "linear", "matmul", "cat", "stack", "clone", "conv1d", "conv2d", "conv3d"}
 
@@ -38,6 +44,20 @@ def reads_metadata(func: Any, name: str, args: Any, kwargs: Any) -> bool:
     if func is Tensor.requires_grad_:
         return False
     return name in _METADATA or (name.startswith("is_") and name not in _ANSWERS)
+
+
+def writes_first(func: Any, kwargs: Any) -> bool:
+    """Whether an operation changes its first tensor."""
+    return _is_spelled_in_place(getattr(func, "__name__", "")) or bool(kwargs.get("inplace"))
+
+
+@functools.cache
+def _is_spelled_in_place(spelling: str) -> bool:
+    return _IN_PLACE.fullmatch(spelling) is not None
+
+
+def gives_no_tensor(name: str) -> bool:
+    return name in _ANSWERS or name in EXPORTS or name in _SIDE_EFFECTS - {"data"} or name in ("repr", "format")
 
 
 def is_random(name: str) -> bool:

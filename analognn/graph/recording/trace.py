@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -46,8 +46,25 @@ class ProductUse:
 
     key: tuple[Any, ...]  # the same for every use of one matrix by one layer, in every recording
     path: str  # of the module that it counts as part of
+    parameter: str  # the name, in that module, of the parameter that its weight is or comes from
     product: Product
-    origin: Origin
+    stack: Callable[[], list[ProductUse]] | None = None  # for an expert, the products of all in its stack
+
+
+class DigitalUse(NamedTuple):
+    """A weight that met the data outside a product for a chip.
+
+    `kind` says what the weight is: a "parameter", an "argument", an "activation", or "unregistered". "exported" is a
+    parameter whose values left torch, and "late" one whose product with a buffer proved to be a signal after it ran.
+    """
+
+    kind: str
+    parameter: str | None
+    operation: Frame
+
+    @property
+    def label(self) -> str:
+        return self.operation.path.rpartition(".")[2].removesuffix("_op")
 
 
 @dataclass(eq=False, repr=False)
@@ -95,15 +112,22 @@ class ModuleCall(Event):
     hooked: bool = True  # called as `module(x)`, not as `module.forward(x)`
     leaf: bool = False
     reason: str | None = None  # why its operations cannot be replayed
+    doubt: str | None = None  # why a replay might not do all that it does, although it gives the same result
     ports: list[TracedValue] = field(default_factory=list)  # its inputs as it sees them, position by position
     returned: list[TracedValue] = field(default_factory=list)  # its outputs as it sees them
     events: list[Event] = field(default_factory=list)
     held: dict[HeldTensor, None] = field(default_factory=dict)  # the parameters that it read
     last_size_read: int = -1
-    checkpoints: bool = False
 
     def refuse(self, reason: str) -> None:
         self.reason = self.reason or reason
+
+    def note_side_effect(self, what: str) -> None:
+        """It leaves the recorded dataflow right, so a container can still be drawn and edited from the inside."""
+        if self.leaf:
+            self.refuse(what)
+        else:
+            self.doubt = self.doubt or what
 
     def walk(self) -> Iterator[Event]:
         """This call and everything in it, in the order in which they began."""
@@ -125,15 +149,12 @@ class Trace:
 
     index: ModelIndex
     root: ModuleCall
-    crossings: list[tuple[ModuleCall, ModuleCall]] = field(
-        default_factory=list
-    )  # (maker, user) of a tensor that was not passed
+    # The maker and the user of each tensor that was not passed from one to the other.
+    crossings: list[tuple[ModuleCall, ModuleCall]] = field(default_factory=list)
     work: list[tuple[Frame, ProductUse | None, int]] = field(default_factory=list)  # multiply-accumulates
-    uses: dict[HeldTensor, tuple[str, str]] = field(
-        default_factory=dict
-    )  # weights that met data outside a product: where, how
+    digital: list[DigitalUse] = field(default_factory=list)
     foreign: str | None = None  # a module that uses a trainable tensor which is no argument and no parameter
-    unregistered: dict[str, None] = field(default_factory=dict)  # modules that use a weight matrix which none holds
+    cautious: bool = False  # it is replayed for an analysis, so a call with a doubt runs as one node
     sketch: bool = False  # drawn from a wiring diagram; it cannot run
 
 
@@ -149,6 +170,13 @@ def is_builtin(module: nn.Module) -> bool:
 def is_leaf(module: nn.Module) -> bool:
     children = {name for name, child in children_by_name(module).items() if child is not None}
     return children <= {"parametrizations"} or isinstance(module, nn.MultiheadAttention) or is_sealed(module)
+
+
+def runs_as_leaf(running: nn.Module, module: nn.Module, is_root: bool) -> bool:
+    """Whether a call of `module` is one node. The user's own model is looked into even if it has no children."""
+    return running is not module or (
+        is_leaf(running) and not (is_root and not is_builtin(running) and not is_sealed(running))
+    )
 
 
 def common_call(first: ModuleCall, second: ModuleCall) -> ModuleCall:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,23 +19,26 @@ from analognn._torch_private import (
     custom_function,
     has_global_hooks,
     has_hooks,
+    is_wrapped,
+    memory,
     outside_transforms,
     saved_tensor_hook,
     unwrapped,
     version,
 )
 from analognn.graph.errors import display
+from analognn.graph.model.attributes import Attributes
 from analognn.graph.model.index import ModelIndex, join
 from analognn.graph.model.intercept import intercepted
-from analognn.graph.model.pytree import copy_tree, flatten, foreign_objects, unflatten
+from analognn.graph.model.overlay import isolated, overlaid
+from analognn.graph.model.pytree import Spec, copy_tree, flatten, foreign_objects, unflatten
 from analognn.graph.model.rng_state import GENERATORS, python_random_state
-from analognn.graph.model.sandbox import Attributes, sandboxed
+from analognn.graph.model.sandbox import sandboxed
 from analognn.graph.model.torch_modes import TorchModes, outside_checkpoint, outside_inference_mode
-from analognn.graph.model.weight_swap import substituted
 from analognn.graph.recording import op_tables
-from analognn.graph.recording.find_products import is_matrix, multiply_accumulates, operation_name
+from analognn.graph.recording.find_products import is_matrix, operation_name
 from analognn.graph.recording.op_mode import ProductFinder
-from analognn.graph.recording.provenance import DATA, TensorMap, origin_of
+from analognn.graph.recording.provenance import ARGUMENT, DATA, TensorMap, origin_of
 from analognn.graph.recording.trace import (
     Event,
     ModuleCall,
@@ -42,9 +47,10 @@ from analognn.graph.recording.trace import (
     TracedValue,
     common_call,
     is_builtin,
-    is_leaf,
     is_sealed,
+    runs_as_leaf,
 )
+from analognn.graph.recording.work import WorkCounter
 
 _recording = ContextVar("recording", default=False)
 
@@ -63,8 +69,18 @@ def recording_only() -> Iterator[None]:
         _recording.reset(token)
 
 
-def trace(index: ModelIndex, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-    """Run `index.model` on copies of the arguments, and leave everything as it was."""
+def trace(index: ModelIndex, args: tuple[Any, ...], kwargs: dict[str, Any], recurrent: set[str]) -> Trace:
+    """Run `index.model` on copies of the arguments, and leave everything as it was.
+
+    `recurrent` names the layers whose product with a buffer is a signal, and is added to.
+    """
+    known = len(recurrent)
+    made = isolated(_trace, index, args, kwargs, recurrent)
+    is_late = len(recurrent) > known and any(use.kind == "late" for use in made.digital)
+    return trace(index, args, kwargs, recurrent) if is_late else made
+
+
+def _trace(index: ModelIndex, args: tuple[Any, ...], kwargs: dict[str, Any], recurrent: set[str]) -> Trace:
     replacing = [inner for replacement in index.replacements.values() for inner in replacement.modules()]
     modules = list(dict.fromkeys([*index.modules.values(), *replacing]))
     with (
@@ -72,22 +88,29 @@ def trace(index: ModelIndex, args: tuple[Any, ...], kwargs: dict[str, Any]) -> T
         recording_only(),
         outside_inference_mode(),
         outside_checkpoint(),
-        sandboxed(modules),
+        sandboxed(modules, through_code=True) as sandbox,
     ):
         tensors, spec = flatten(copy_tree(arguments))
         # Not leaves, so that a model which writes to its input can be recorded with gradients on.
         writable = {id(tensor): tensor.clone() if tensor.requires_grad else tensor for tensor in tensors}
         args, kwargs = unflatten(spec, [writable[id(tensor)] for tensor in tensors])
-        return _Tracer(index).run(modules, args, kwargs)
+        made = _Tracer(index, recurrent).run(modules, args, kwargs)
+        if (label := sandbox.nested_change()) not in (None, "forward", "a hook"):
+            made.root.doubt = made.root.doubt or f'changes what "{label}" holds'
+        return made
 
 
 @contextmanager
 def _untransformed(index: ModelIndex, arguments: Any) -> Iterator[Any]:
     """Step out of `torch.func`, with plain tensors for the arguments and for what `functional_call` has put in."""
     tensors, spec = flatten(arguments)
-    with outside_transforms(), substituted(index.held, [unwrapped(held.get()) for held in index.held]):
-        plain = {id(tensor): unwrapped(tensor) for tensor in tensors}
-        yield unflatten(spec, [plain[id(tensor)] for tensor in tensors])
+    with outside_transforms():
+        inner = {held: unwrapped(held.get()) for held in index.held if is_wrapped(held.get())}
+        with overlaid(
+            (*owner, partial(next, itertools.repeat(x))) for held, x in inner.items() for owner in held.owners
+        ):
+            plain = {id(tensor): unwrapped(tensor) for tensor in tensors}
+            yield unflatten(spec, [plain[id(tensor)] for tensor in tensors])
 
 
 class _Binding(NamedTuple):
@@ -101,8 +124,8 @@ class _Tracer(ProductFinder):
 
     frame: ModuleCall
 
-    def __init__(self, index: ModelIndex) -> None:
-        super().__init__(index, ModuleCall("", 0, None))  # stands for the caller
+    def __init__(self, index: ModelIndex, recurrent: set[str]) -> None:
+        super().__init__(index, ModuleCall("", 0, None), recurrent)  # stands for the caller
         self.trace = Trace(index, self.frame)
         self.bindings: TensorMap[_Binding] = TensorMap()
         self.counts: Counter[str] = Counter()
@@ -111,26 +134,31 @@ class _Tracer(ProductFinder):
         self.random_state = python_random_state()
         self.attributes = {id(module): Attributes(module) for module in index.modules.values()}
         self.meddled: str | None = None
-        self.saving_hooks = [saved_tensor_hook()]
-        self.held_memory = {_memory(held.get()) for held in index.held} - {0}
+        self.held_memory = {memory(held.get()): held for held in index.held if memory(held.get())}
+        self.counter, self.saving_hook = WorkCounter(), saved_tensor_hook()
         self.depth_in_leaf = 0
 
     def run(self, modules: list[nn.Module], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
         for held in self.index.held:
             self.origins[held.get()] = origin_of(held)
             self._bind(held.get(), None).held = held
-        for tensor in flatten((args, kwargs))[0]:
+        given, spec = flatten((args, kwargs))
+        for tensor in given:
+            self.origins[tensor] = ARGUMENT
             self._bind(tensor, None)
         watched = [module for module in modules if id(module) in self.index.paths or is_sealed(module)]
-        with intercepted(watched, self._on_call), self:
-            self.index.model(*args, **kwargs)
+        with intercepted(watched, self._on_call), self.counter, self:
+            result = self.index.model(*args, **kwargs)
+        self.note_signals(flatten(result)[0])
         root = self.frame.events[0]
         assert isinstance(root, ModuleCall)
-        root.parent, self.trace.root = None, root
+        root.parent, self.trace.root, self.trace.digital = None, root, list(self.digital.values())
+        if _has_changed((args, kwargs), given, spec):
+            root.doubt = "changes a list or dict among its arguments"
         for module in self.index.modules.values():
             self._check_attributes(module, None)
         if self.meddled:
-            root.refuse(self.meddled)
+            root.note_side_effect(self.meddled)
         return self.trace
 
     def _bind(self, tensor: Tensor, call: ModuleCall | None) -> TracedValue:
@@ -146,8 +174,6 @@ class _Tracer(ProductFinder):
             call.refuse("uses a tensor that torch did not make from its arguments, parameters or buffers")
             if tensor.requires_grad and custom_function(tensor) is None:
                 self.trace.foreign = display(call.path)
-            if isinstance(tensor, nn.Parameter) and is_matrix(tensor):
-                self.trace.unregistered[call.path] = None
             self._bind(tensor, call)
             binding = self.bindings.get(tensor)
             assert binding is not None
@@ -167,7 +193,6 @@ class _Tracer(ProductFinder):
         if (function := custom_function(tensor)) is not None and function is not binding.function:
             name = type(function).__name__.removesuffix("Backward")
             maker.refuse(f"uses the autograd.Function {name}")
-            maker.checkpoints |= "Checkpoint" in name
         return value
 
     def _alias(self, tensor: Tensor) -> Tensor:
@@ -178,17 +203,28 @@ class _Tracer(ProductFinder):
         self.origins[alias] = self.origin(tensor)
         return alias
 
+    def _note_unseen_work(self) -> None:
+        """Products that ran between two operations, in a scripted function or an extension."""
+        for count, operands in self.counter.take():
+            self.trace.work.append((self.frame, None, count))
+            for held in filter(None, map(self.held_memory.get, operands)):
+                if held.kind == "parameter" and is_matrix(held.get()):
+                    self.note_digital("parameter", held.name, "TorchScript")
+
     def _begin(self, event: Event, tensors: list[Tensor]) -> None:
+        self._note_unseen_work()
         event.inputs = [self._read(tensor) for tensor in tensors]
         if (modes := TorchModes.now()) != self.modes:
             event.modes = modes
-        if saved_tensor_hook() is not self.saving_hooks[-1]:
-            self.frame.checkpoints |= "checkpoint" in getattr(saved_tensor_hook(), "__module__", "")
+        if saved_tensor_hook() is not self.saving_hook:
+            self.frame.doubt = self.frame.doubt or "uses activation checkpointing"
 
     def _note_writes(self, event: Event, tensors: list[Tensor], versions: list[int]) -> None:
         event.writes = [i for i, tensor in enumerate(tensors) if version(tensor) != versions[i]]
-        if any(_memory(tensors[i]) in self.held_memory for i in event.writes):
-            self.frame.refuse("writes to a buffer or a parameter")
+        for held in filter(None, (self.held_memory.get(memory(tensors[i])) for i in event.writes)):
+            self.frame.note_side_effect("writes to a buffer or a parameter")
+            if held.kind == "parameter":
+                self.frame.doubt = "writes to a parameter"
         if len({id(tensors[i]) for i in event.writes}) > 1:
             self.frame.refuse("writes to several tensors at once, which may share memory")
 
@@ -223,21 +259,22 @@ class _Tracer(ProductFinder):
         versions = [version(tensor) for tensor in tensors]
         operation = Operation("", 0, call, True, spec, func=func, label=name)
         self._begin(operation, tensors)
-        found = self.find(func, args, kwargs)
-        origins = [self.origin(tensor) for tensor in tensors]
+        digital = len(self.digital)
+        found = self.find(func, args, kwargs, tensors)
         result = func(*args, **kwargs)
         results, operation.result_spec = flatten(result)
         self._note_writes(operation, tensors, versions)
         self.note_origins(func, args, kwargs, tensors, result)
         if found is not None:
-            operation.products.append(found[1])
+            operation.products += [use for _, use in found.parts]
             self.origins[result] = DATA
-        if work := multiply_accumulates(func, args, kwargs, result):
-            self.trace.work.append((call, found and found[1], work))
-        if found is None and name not in op_tables.NOT_PRODUCTS and (DATA in origins or not results):
-            for tensor, origin in zip(tensors, origins, strict=True):
-                if origin.parameters and is_matrix(tensor):
-                    self.trace.uses.setdefault(origin.parameters[0], (call.path, name))
+        work = sum(count for count, _ in self.counter.take())
+        if not work and len(self.digital) > digital and name in ("mul", "einsum"):
+            work = result.numel()  # a product that is written as a multiplication and a sum
+        if work:
+            self.trace.work.append((call, found and found.parts[0][1], work))
+        if any(self.origin(y).picks is not None for y in results) or "grouped_mm" in name:
+            call.doubt = "picks weights by the data"
         if not tensors and not results:
             return result
         if len(results) > 1:
@@ -251,9 +288,7 @@ class _Tracer(ProductFinder):
         if any(isinstance(thing, GENERATORS) for thing in foreign_objects(spec)):
             call.refuse("draws from a generator of its own")
         operation.written = [i for i in operation.writes if id(tensors[i]) not in map(id, results)][:1]
-        # A loose `F.relu` must not be taken for a call of a child named "relu".
-        clash = call.module is not None and name in children_by_name(call.module)
-        operation.path = join(call.path, f"{name}_op" if clash else name)
+        operation.path = self.operation_path(name)
         operation.number = self._count(operation.path)
         return self._end(operation, tensors, result, results)
 
@@ -274,7 +309,6 @@ class _Tracer(ProductFinder):
             call.hooked = running is not module or proceed.__name__ == "with_hooks"
             versions = [version(tensor) for tensor in tensors]
             outside = self._enter(call, module, tensors)
-        self.saving_hooks.append(saved_tensor_hook())
         self.depth_in_leaf += call.leaf
         try:
             with self.inside(call, running is not module):
@@ -285,12 +319,13 @@ class _Tracer(ProductFinder):
                         self._adopt(call, results)
                     self._leave(call, module, tensors, versions, results)
         finally:
-            self.saving_hooks.pop()
             self.depth_in_leaf -= call.leaf
         with self.pause():
             self._note_writes(call, tensors, versions)
             if flatten((args, kwargs))[1] != spec:
                 self.frame.refuse(f'passes a list or dict that "{call.name}" changes')
+            elif _has_changed((args, kwargs), tensors, spec):
+                self.frame.doubt = f'passes a list or dict that "{call.name}" changes'
             # An input that was written through a view goes back to its outdated binding, which tells if it is read.
             for tensor, binding in zip(tensors, outside, strict=True):
                 self.bindings[tensor] = binding
@@ -302,11 +337,9 @@ class _Tracer(ProductFinder):
         self._check_attributes(module, None)
         outside = [self.bindings.get(tensor) for tensor in tensors]
         running = call.module
-        is_root = self.frame.number == 0
-        traceable_root = is_root and not is_builtin(running) and not is_sealed(running)
-        call.leaf = running is not module or (is_leaf(running) and not traceable_root)
+        call.leaf = runs_as_leaf(running, module, is_root=self.frame.number == 0)
         if call.hooked and not call.leaf and (has_hooks(running) or has_global_hooks()):
-            call.refuse("has hooks")
+            call.note_side_effect("has hooks")
         if any(isinstance(value, GENERATORS) for value in vars(running).values()):
             call.refuse("draws from a generator of its own")
             call.unsure = True
@@ -322,15 +355,18 @@ class _Tracer(ProductFinder):
         for tensor in tensors:
             if self.bindings.get(tensor) is None:
                 self._bind(tensor, call)
-        if isinstance(call.module, torch.jit.ScriptModule):
-            call.refuse("is TorchScript")
-            for held in self.index.held_under(call.module, "parameter"):
-                if is_matrix(held.get()):
-                    self.trace.uses.setdefault(held, (call.path, "TorchScript"))
+        if not isinstance(call.module, torch.jit.ScriptModule):
+            self.counter.take()  # an effect's work is not the model's
+            return
+        call.refuse("is TorchScript")
+        for held in self.index.held_under(call.module, "parameter"):
+            if is_matrix(held.get()):
+                self.note_digital("parameter", held.name, "TorchScript")
 
     def _leave(
         self, call: ModuleCall, module: nn.Module, tensors: list[Tensor], versions: list[int], results: list[Tensor]
     ) -> None:
+        self._note_unseen_work()
         self._check_randomness()
         self._check_attributes(module, call)
         call.returned = [self._read(tensor) for tensor in results]
@@ -357,14 +393,12 @@ class _Tracer(ProductFinder):
         name = self.attributes[id(module)].first_change(now)
         self.attributes[id(module)] = now
         if name is not None and call is not None:
-            call.refuse(f'sets its attribute "{name}"')
+            call.note_side_effect(f'sets its attribute "{name}"')
             call.unsure = True
         elif name is not None:
             self.meddled = self.meddled or f'sets "{join(self.index.paths[id(module)], name)}" while it runs'
 
 
-def _memory(tensor: Tensor) -> int:
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except (RuntimeError, NotImplementedError):  # sparse, or inside torch.func
-        return 0
+def _has_changed(arguments: Any, tensors: list[Tensor], spec: Spec) -> bool:
+    now, form = flatten(arguments)
+    return form != spec or any(map(operator.is_not, now, tensors))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -103,6 +104,11 @@ class RunState:
         self.result_spec: Spec = TENSOR
         self.uses: dict[object, int] = {}
         self.kept: dict[object, Any] = {}  # what a layer makes once, however often it runs in this call
+
+    def copy(self) -> RunState:
+        other = copy.copy(self)
+        other.uses, other.kept = dict(self.uses), dict(self.kept)
+        return other
 
     def noise_scope(self, stream: int) -> AbstractContextManager[None]:
         return nullcontext() if self.key is None else noise_scope(derive(self.key, stream))

@@ -47,7 +47,8 @@ def _inside(plan: Plan, step: Step, backward: bool) -> dict[str, Any]:
         for name, point in layer.points().items():
             attached = plan.program.edit_list.at(layer.edge(name, 0), None) if point.tensors else None
             spliced = [] if attached is None else attached.forward + (attached.backward[::-1] if backward else [])
-            inside.setdefault(layer.name, {})[name] = point, [module for _, module in spliced]
+            stop = ["detached"] if backward and attached is not None and attached.detached else []
+            inside.setdefault(layer.name, {})[name] = point, [*(module for _, module in spliced), *stop]
     return {"inside": inside} if inside else {}
 
 

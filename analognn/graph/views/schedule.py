@@ -11,6 +11,7 @@ from analognn.graph.engines.plan import Plan
 from analognn.graph.lower.context import ProgramContext
 from analognn.graph.lower.on_chip import joined
 from analognn.graph.lower.program import Step
+from analognn.graph.model.reads import Obstacle
 from analognn.graph.runtime.splices import SplicedChain
 from analognn.graph.views.networkx_graphs import describe
 from analognn.kernels import Chain, Elementwise
@@ -25,7 +26,7 @@ class Schedule(tuple[str, ...]):
         return "\n  ".join([self.title, *(line.replace("\n", "\n      ") for line in self)])
 
 
-def schedule_of(plan: Plan, engine: str) -> Schedule:
+def schedule_of(plan: Plan, engine: str, obstacle: Obstacle | None) -> Schedule:
     first, last = plan.program.steps[0], plan.program.steps[-1]
     if engine == "static" and plan.why_stepwise is None:
         title = "static schedule"
@@ -35,7 +36,7 @@ def schedule_of(plan: Plan, engine: str) -> Schedule:
         body = [_line(plan, [s], s.inputs, s.outputs, s.effects) for s in plan.program.steps[1:-1]]
         body += [f"backward: {back.kind} {back.name}" for back in plan.backward]
     schedule = Schedule([f"{_slots(first.outputs)} = input", *body, f"return {_slots(last.inputs)}"])
-    schedule.title = title
+    schedule.title = title if obstacle is None else f"the model's own code, because {obstacle}. It was recorded as"
     return schedule
 
 

@@ -12,6 +12,7 @@ from analognn.graph.edit.sites import Edge, module_path
 from analognn.graph.engines.plan import Plan
 from analognn.graph.errors import display
 from analognn.graph.lower.program import Program
+from analognn.graph.model.reads import Obstacle
 from analognn.graph.recording.trace import ModuleCall
 from analognn.graph.views.networkx_graphs import describe, hardware_of
 
@@ -25,7 +26,7 @@ class Summary(str):
         return str(self)
 
 
-def summarise(plan: Plan) -> Summary:
+def summarise(plan: Plan, obstacle: Obstacle | None) -> Summary:
     from tabulate import tabulate
 
     program, trace = plan.program, plan.program.trace
@@ -37,6 +38,7 @@ def summarise(plan: Plan) -> Summary:
     for call in trace.root.walk():
         if isinstance(call, ModuleCall) and call in program.edge_table.entering:
             row, reason = display(call.path), program.opacity.reasons.get(call)
+            reason = reason or (obstacle.reason if obstacle is not None and obstacle.path == call.path else call.doubt)
             if reason:
                 notes[row][f"opaque: {reason}"] = None
             if call.module is not trace.index.modules[call.path]:
@@ -61,7 +63,10 @@ def summarise(plan: Plan) -> Summary:
     lines.append(f"Analog multiply-accumulates: {shown} ({analog:,} of {total:,} for the recorded input).")
     idle = (edit for edit in program.edit_list.edits if isinstance(edit, Splice | Detach | Route | Rule))
     lines += [f"{edit.text} meets nothing in this recording." for edit in idle if edit not in applied]
-    if plan.why_stepwise is not None:
+    lines += [f"{edit} is applied, but the graphs and analyses cannot show it." for edit in program.out_of_reach]
+    if obstacle is not None:
+        lines.append(f"The model's own code runs, with the edits applied as it goes, because {obstacle}.")
+    elif plan.why_stepwise is not None:
         lines.append(f"Runs on the stepwise engine, because {plan.why_stepwise}.")
     summary = Summary("\n".join(lines))
     summary.analog_share = share
@@ -109,16 +114,21 @@ def _note_digital_work(program: Program, notes: dict[str, dict[str, None]]) -> t
     analog = total = 0
     for frame, found, count in program.trace.work:
         total += count
-        if found is not None and any(conversion.covers(found.path, frame) for conversion in conversions):
+        if found is not None and any(conversion.covers(found.parameter, frame) for conversion in conversions):
             analog += count
         elif found is None:
             notes[display(frame.path)]["digital: a product without a plain weight matrix"] = None
         else:
-            skipped = any(conversion.skips(found.path, frame) for conversion in conversions)
+            skipped = any(conversion.skips(found.parameter, frame) for conversion in conversions)
             why = "skipped" if skipped else "outside only=" if conversions else "not converted"
             notes[found.product.name][f"digital: {why}"] = None
-    for held, (path, operation) in program.trace.uses.items():
-        notes[display(path)][f"digital: {held.name} is used in {operation}"] = None
+    for use in program.trace.digital:
+        if use.kind != "exported" or not conversions:
+            weight = (
+                use.parameter
+                or f"a weight that is {'not registered' if use.kind == 'unregistered' else f'an {use.kind}'}"
+            )
+            notes[display(module_path(use.operation))][f"digital: {weight} is used in {use.label}"] = None
     for path, module in program.trace.index.modules.items() if conversions else ():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):
             notes[display(path)]["digital: a table look-up"] = None

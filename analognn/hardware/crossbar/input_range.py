@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from analognn._torch_private import active_ddp, direct_apply, in_backward, is_plain_eager
+from analognn._torch_private import MODULE_INTERNALS, active_ddp, direct_apply, in_backward, is_plain_eager
 from analognn.graph import Product
 from analognn.hardware import after_step
 from analognn.hardware.crossbar.part import Part
@@ -28,6 +28,7 @@ DECAY, DECAY_BELOW = 0.001, 0.05  # the pull towards a narrower range, while und
 QUANTILE = 0.99995
 _FITS_ANY_DTYPE = 65504.0  # `new_full` raises where a product would overflow to infinity
 KEPT = 2**16  # values that calibration holds: enough for an exact quantile of 1.3e9 inputs
+_KEPT = MODULE_INTERNALS | {"training", "_steps", "_largest"}
 
 
 class InputRange(Part):
@@ -73,7 +74,8 @@ class InputRange(Part):
         if self.learns != old.learns:
             old.learns = old.limit.requires_grad = self.learns
         if type(self) is type(old):
-            old.chip = self.chip
+            # It stays, since it may be in the middle of a step, but takes what its constructor read from the settings.
+            vars(old).update({name: value for name, value in vars(self).items() if name not in _KEPT})
             return old
         self.to(old.limit.device, old.limit.dtype).load_state_dict(old.state_dict(), strict=False)
         self.limit = old.limit

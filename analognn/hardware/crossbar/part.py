@@ -10,8 +10,8 @@ from torch import nn
 class Part(nn.Module):
     """One job of a crossbar's layer. Each layer has its own parts, which `Crossbar.build_*` make.
 
-    `configure` builds them again, so a part reads its settings from `self.chip` and need not watch for changes. Only
-    the input range is kept, since it has been trained.
+    `configure` builds them again, so a part reads its settings from `self.chip` and need not watch for changes. The
+    new part takes over the parameters and buffers that do not follow from the settings.
 
     Args:
         chip: The `Crossbar` whose settings the part follows.
