@@ -110,6 +110,8 @@ def buffer_store(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+# The methods of a linear layer or a convolution that lead to its product.
+LAYER_METHODS = "forward", "_conv_forward"
 # The attribute that `Module.__call__` prefers to its own machinery, hooks included.
 CALL_OVERRIDE = "_compiled_call_impl"
 # The bookkeeping that every module has in its `__dict__`.
@@ -210,6 +212,15 @@ def memory(tensor: torch.Tensor) -> int:
 def is_wrapped(tensor: torch.Tensor) -> bool:
     """Whether it belongs to a `torch.func` transform."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def unwrapped_once(tensor: torch.Tensor) -> torch.Tensor:
+    return torch._C._functorch.get_unwrapped(tensor)
+
+
+def view_base(tensor: torch.Tensor) -> Any:
+    """The tensor that it is a view of, or None."""
+    return tensor._base
 
 
 def set_version(tensor: torch.Tensor, count: int) -> None:

@@ -51,8 +51,14 @@ class Host(Protocol):
     """The call of a network in which a chip's layer is running."""
 
     parameters: Callable[[], Iterable[Tensor]]  # of the whole network
+    wants_gradients: bool  # as the call does. They are off inside the `forward` of a user's `autograd.Function`
+    said: set[str]  # the warnings that this network gives only once, and has given
 
     def site(self, point: str, tile: int) -> ChipSite: ...
+
+    def shared_key(self, name: str) -> int:
+        """A noise key that all layers get alike in this call."""
+        ...
 
     def drawn_once(self, name: str, make: Callable[[], T]) -> T:
         """`make()`, with the noise that it drew when the layer first asked for `name` in this call."""

@@ -321,7 +321,7 @@ class Network(nn.Module):
         return through(self, value, name) if self._planner.edit_list.edits else value
 
     def _with_edits(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
-        return with_edits(self._planner, function, name)
+        return with_edits(self._planner, function, name, self._viewed)
 
     def _viewed(self, value: Any) -> Any:
         return view_of(self, value) if self._planner.edit_list.edits else value

@@ -14,6 +14,7 @@ from analognn.graph.edit.kinds import Route, Splice
 from analognn.graph.engines.own_code import TOP, OwnCode, WholeEditor
 from analognn.graph.engines.planner import Planner
 from analognn.graph.errors import GraphError
+from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.pytree import TENSOR, flatten
 from analognn.graph.model.weight_swap import HeldTensor
 from analognn.graph.recording.provenance import DATA
@@ -22,11 +23,18 @@ from analognn.graph.runtime.run_state import RunState, draw_key
 _DIGITAL = "Call net(...) yourself, or go through net.source for the digital model."
 
 
-def with_edits(planner: Planner, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+def with_edits(
+    planner: Planner, function: Callable[..., Any], name: str, view: Callable[[Any], Any]
+) -> Callable[..., Any]:
+    """`view` is applied to the result, which may be a child."""
+
     def edited(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         own_code = planner.own_code()
         planner.follow_training_flags()
-        with _Method(own_code, name).editing():
+        editor, owner = _Method(own_code, name), getattr(function, "__self__", None)
+        with editor.editing():
+            if name == "forward" and id(owner) in planner.index.paths:  # it was looked up before it led to the editor
+                return editor.on_call(owner, function, args, kwargs)  # type: ignore[arg-type]
             return function(*args, **kwargs)
 
     def steps(generator: Iterator[Any]) -> Iterator[Any]:
@@ -36,16 +44,22 @@ def with_edits(planner: Planner, function: Callable[..., Any], name: str) -> Cal
     def call(*args: Any, **kwargs: Any) -> Any:
         if inspect.iscoroutinefunction(inspect.unwrap(function)):
             raise GraphError(f"{name}() does its work after it returns, where the edits do not reach. {_DIGITAL}")
-        result = planner.exclusively(edited, _call, (function, name, *args), kwargs)
-        return steps(result) if inspect.isgenerator(result) else result
+        if _is_called_by(planner.index):
+            return function(*args, **kwargs)
+        result = planner.exclusively(edited, function, args, kwargs)
+        return steps(result) if inspect.isgenerator(result) else view(result)
 
     return call if isinstance(function, nn.Module) else functools.wraps(function)(call)
 
 
-def _call(function: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """A module's `forward` is looked up again, since only now does that lead to the editor."""
-    owner = getattr(function, "__self__", None)
-    return (owner.forward if name == "forward" and isinstance(owner, nn.Module) else function)(*args, **kwargs)
+def _is_called_by(index: ModelIndex) -> bool:
+    """Whether the model itself is calling, having been given a view. It then runs as it does: digitally, or edited."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_name in ("forward", "_call_impl") and id(frame.f_locals.get("self")) in index.paths:
+            return True
+        frame = frame.f_back
+    return False
 
 
 class _Method(WholeEditor):
@@ -98,7 +112,11 @@ class _Method(WholeEditor):
         if len(self._spliced) and func is not Tensor.copy_:
             origins = [self.origin(tensor) for tensor in flatten((args, kwargs))[0]]
             meets_data = any(origin.kind == "data" for origin in origins)
-            for held in (held for origin in origins for held in origin.parameters) if meets_data else ():
+            for held in (
+                (held for origin in origins if not origin.is_looked_up for held in origin.parameters)
+                if meets_data
+                else ()
+            ):
                 if held in self._spliced and held not in self._applied:
                     raise GraphError(
                         f'{self._name}() uses "{held.name}" outside any call of its module, where '

@@ -121,3 +121,11 @@ def test_a_route_is_refused_only_where_a_child_would_need_it():
         assert torch.equal(net.fc1(X), model.fc1(X))
     with pytest.raises(ann.GraphError, match="cannot honour route"):
         net.fc1(X)
+
+
+def test_a_forward_that_is_wrapped_through_the_network_is_on_the_chip_once():
+    net = ann.convert(model := mlp(), COARSE, X)
+    before, digital, inner = net(X), model(X), net.fc3.forward
+    net.fc3.forward = lambda x: 2 * inner(x)
+    torch.testing.assert_close(net(X), 2 * before)
+    torch.testing.assert_close(model(X), 2 * digital)

@@ -178,6 +178,8 @@ DIGITAL = {
     "also on the chip": lambda self, x: torch.tensordot(self.fc(x), self.fc.weight, 1),
     "from the data": lambda self, x: F.linear(x, self.fc(x)),
     "script": lambda self, x: self.script[0](self.fc(x), self.w),
+    "looked up": lambda self, x: (self.fc(x)[:, None] @ self.w[x[:, :4].argsort(1)]).squeeze(1),
+    "attention": lambda self, x: F.scaled_dot_product_attention(self.fc(x), self.w, self.w),
     "plain list": lambda self, x: self.extra[0](self.fc(x)),
 }
 

@@ -6,7 +6,7 @@ import gc
 import itertools
 import types
 import weakref
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import pytest
@@ -313,7 +313,32 @@ def clip_in_place(self, x):
     return self.fc(x)
 
 
-@pytest.mark.parametrize("forward", [constrain_the_weights, update_a_momentum_encoder, hebbian, clip_in_place])
+def average_with_foreach(self, x):
+    with torch.no_grad():
+        torch._foreach_lerp_(list(self.other.parameters()), list(self.fc.parameters()), 0.25)
+    return self.other(self.fc(x))
+
+
+def binarise_and_restore(self, x):
+    saved = self.fc.weight.data.clone()
+    self.fc.weight.data = saved.sign()
+    with torch.no_grad():
+        y = self.fc(x)
+    self.fc.weight.data = saved
+    return self.other(y)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        constrain_the_weights,
+        update_a_momentum_encoder,
+        hebbian,
+        clip_in_place,
+        average_with_foreach,
+        binarise_and_restore,
+    ],
+)
 def test_a_write_reaches_the_parameter_without_the_splice_and_the_product_has_both(engine, forward):
     twin = copy.deepcopy(model := Model(forward, fc=nn.Linear(4, 4), other=nn.Linear(4, 4)))
     net = ann.record(model, X)
@@ -497,3 +522,71 @@ def test_a_step_of_own_code_leaves_nothing_for_the_garbage_collector(engine):
         assert made and [storage() for storage in made] == [None] * len(made)
     finally:
         gc.enable()
+
+
+@dataclass
+class Options:
+    gain: float = 1.0
+
+    def __call__(self, x):
+        return self.gain * x
+
+    def __getitem__(self, name):
+        return self.gain
+
+
+def matched(self, x):
+    match self.options:
+        case Options(gain=gain):
+            return self.fc(x) * gain
+
+
+READS = {
+    "getattr": lambda self, x: self.fc(x) * getattr(self.options, "ga" + self.ending),
+    "call": lambda self, x: self.options(self.fc(x)),
+    "item": lambda self, x: self.fc(x) * self.options["gain"],
+    "asdict": lambda self, x: self.fc(x) * asdict(self.options)["gain"],
+    "match": matched,
+}
+
+
+@pytest.mark.parametrize("way", READS)
+def test_a_setting_is_followed_however_it_is_read(network, way):
+    net = network(model := Model(READS[way], fc=nn.Linear(4, 4), options=Options(), ending="in"), X)
+    before = net(X)
+    model.options.gain = 3.0
+    torch.testing.assert_close(net(X), 3 * before)
+
+
+def test_a_layers_own_helper_is_followed_when_it_is_patched(network):
+    net = network(model := nn.Sequential(nn.Conv1d(5, 2, 3)), X)
+    before = net(X)
+    model[0]._conv_forward = lambda x, weight, bias: 2 * F.conv1d(x, weight, bias)
+    torch.testing.assert_close(net(X), 2 * before)
+
+
+def test_recording_leaves_no_trace_in_classes_generators_or_what_special_methods_reach(network):
+    entered = []
+
+    class Timer:
+        def __enter__(self):
+            entered.append(1)
+
+        def __exit__(self, *error):
+            pass
+
+    class Counted(nn.Module):
+        calls = 0
+
+        def __init__(self):
+            super().__init__()
+            self.fc, self.timer, self.rng = nn.Linear(4, 4), Timer(), np.random.default_rng(0)
+
+        def forward(self, x):
+            Counted.calls += 1
+            with self.timer:
+                return self.fc(x) + self.rng.random()
+
+    net = network(model := Counted(), X)
+    torch.testing.assert_close(net(X), model.fc(X) + np.random.default_rng(0).random())
+    assert (Counted.calls, entered) == (1, [1])

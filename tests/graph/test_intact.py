@@ -11,6 +11,7 @@ from torch import nn
 
 import analognn as ann
 from analognn._torch_private import mode_stacks
+from analognn.kernels.rng.keys import scope_position
 from tests.graph.helpers import Model
 
 X = torch.linspace(-1, 2, 12).reshape(3, 4)
@@ -120,6 +121,7 @@ def test_ctrl_c_at_any_moment_leaves_the_model_and_the_network_as_they_were(own_
         at, stride = 1, 401 if records else 53
         while interrupted(call, at):
             assert facts(model) == before and mode_stacks() == ([], []) and torch.is_grad_enabled(), at
+            assert scope_position() is None, at
             assert not ann.graph.is_recording() and torch.equal(model(X)[0], digital), at
             assert torch.equal(net(X)[0], expected), at
             assert [dict(vars(cls)) for cls in CLASSES] == classes, at

@@ -15,7 +15,7 @@ from analognn.graph import converted_layers
 from analognn.graph.edit.sites import weight_names
 from analognn.graph.network import planner_of
 from analognn.hardware import Crossbar, SignalChain, calibrate, configure, drift, program
-from tests.graph.helpers import Scale, Shift, mlp, step
+from tests.graph.helpers import Model, Scale, Shift, mlp, step
 
 X = torch.linspace(-1, 2, 24).reshape(6, 4)
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
@@ -173,3 +173,47 @@ def test_other_weights_through_functional_call_stay_on_the_chip():
             model.register_forward_hook(lambda *_: None)
         with warnings.catch_warnings(action="error"):
             assert torch.equal(torch.func.functional_call(net, dict(other.source.named_parameters()), X), other(X))
+
+
+def recurrent():
+    return Model(lambda self, x: self.rnn(x)[0] @ self.w, rnn=nn.LSTM(4, 3), w=nn.Parameter(torch.randn(3, 2)))
+
+
+PRUNED = {"rnn.weight_hh_l0": lambda model: (model.rnn, "weight_hh_l0"), "w": lambda model: (model, "w")}
+
+
+@pytest.mark.parametrize("name", PRUNED)
+def test_a_pruned_weight_of_any_name_keeps_its_range_settings_and_age(name):
+    net = ann.convert(model := recurrent(), Crossbar(), X).eval()
+    configure(net, only=name, adc_bits=5)
+    calibrate(net, [X])
+    drift(net, 3600)
+
+    def described():
+        net(X)
+        layers = converted_layers(net)
+        return sorted(
+            (one.hardware.adc_bits, one.module.range.limit.item(), one.module.chip_instance) for one in layers
+        )
+
+    before = described()
+    prune.l1_unstructured(*PRUNED[name](model), 0.3)
+    assert described() == before and before[0][0] == 5
+
+
+@pytest.mark.parametrize("name", PRUNED)
+def test_a_skipped_weight_stays_digital_when_it_is_pruned(name):
+    net = ann.convert(model := recurrent(), Crossbar(), X, skip=name)
+    share = net.summary().analog_share
+    prune.l1_unstructured(*PRUNED[name](model), 0.3)
+    net(X)
+    assert net.summary().analog_share == share < 1
+
+
+def test_edits_and_settings_follow_the_layers_that_an_insertion_renumbers():
+    net = ann.convert(model := nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)), SignalChain.ideal(), X)
+    net.splice(ann.after("1"), Shift(0.5))
+    configure(net, only="0", precision=4)
+    before = net(X)
+    model.insert(0, nn.Identity())
+    torch.testing.assert_close(net(X), before)

@@ -60,13 +60,14 @@ class EditList:
     def __init__(self) -> None:
         self.edits: list[Edit] = []
         self.recurrent: set[str] = set()  # the layers whose product with a buffer is a signal
+        self.said: set[str] = set()  # the warnings that chips give once for a network, and have given
         self._by_path: dict[str | None, list[Edit]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"edits": self.edits, "recurrent": self.recurrent, "_by_path": None}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update({"recurrent": set()} | attributes)
+        vars(self).update({"recurrent": set(), "said": set()} | attributes)
 
     def sites_changed(self) -> None:
         self._by_path = None

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import re
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +17,7 @@ from analognn.graph.edit.mapped_layer import MappedLayer
 from analognn.graph.edit.sites import LayerSelection, ResolvedSite, Selection, param_site, weight_names
 from analognn.graph.errors import display, warn
 from analognn.graph.model.index import ModelIndex, join, within
+from analognn.graph.recording.op_mode import layer_name
 
 _LAYERS = nn.Linear, nn.modules.conv._ConvNd
 
@@ -28,7 +32,7 @@ def follow_model(edit_list: EditList, old: ModelIndex, new: ModelIndex) -> None:
             change.convert(edit)
         elif isinstance(edit, Rule):
             edit.selection = change.selection(edit.selection)
-            change.move_copies(edit, edit.selection.paths)
+            change.move_copies(edit)
         elif isinstance(edit, Splice | Detach | Route):
             change.edit_sites(edit)
     edit_list.recurrent |= {change.name(name) for name in edit_list.recurrent}
@@ -43,9 +47,31 @@ class _Change:
     def __init__(self, old: ModelIndex, new: ModelIndex) -> None:
         self.old, self.new, self.known = old, new, weight_names(new)
         self.moved = {path: new.paths[id(module)] for path, module in old.modules.items() if id(module) in new.paths}
+        self._renamed: dict[str, list[str]] = defaultdict(list)
+        for held in old.held:
+            if (held.kind == "parameter" and held.name not in self.known) or held.name in {
+                one.name for one in new.computed
+            }:
+                for now, third in itertools.product(self.parameters(held.name)[-1:], range(3)):
+                    if now not in new.modules:
+                        self._renamed[layer_name(held.name, third)[0]].append(layer_name(now, third)[0])
 
     def path(self, path: str) -> str:
-        return path if path in self.new.modules else self.moved.get(path, path)
+        moved = self.moved.get(path, path)
+        is_renumbered = re.sub(r"\b\d+\b", "", moved) == re.sub(r"\b\d+\b", "", path)  # as by `Sequential.insert`
+        return moved if is_renumbered or path not in self.new.modules else path
+
+    def parameters(self, name: str) -> list[str]:
+        """The parameters that a weight, or one of its own parameters, is held in now."""
+        moved = self.name(name)
+        for form in name, moved, *(moved.removesuffix(ending) for ending in ("_orig", "_v")):
+            if (now := self.known.get(form)) is not None:
+                return next((sources for held, sources in self.new.computed.items() if held.name == now), [now])
+        return []
+
+    def layer(self, name: str) -> list[str]:
+        """The names of what a converted layer has become. Pruning renames it, unless its weight is called "weight"."""
+        return self._renamed.get(name) or [self.name(name)]
 
     def name(self, name: str) -> str:
         """Of a weight or a layer, as its module has moved."""
@@ -55,13 +81,15 @@ class _Change:
         return display(join(self.moved.get(path, path), ".".join(parts[count:])))
 
     def selection(self, selection: Selection) -> Selection:
-        return replace(selection, paths=frozenset(map(self.path, selection.paths)))
+        named = (self.parameters(path) if path not in self.old.modules else [] for path in selection.paths)
+        return replace(selection, paths=frozenset(map(self.path, selection.paths)).union(*named))
 
     def weights(self, name: str) -> list[str]:
         """What has become of a weight. If nothing has, its name is kept, since it may come back."""
-        if name in self.known or self.name(name) in self.known:
-            return [name if name in self.known else self.name(name)]
         path, _, attribute = name.rpartition(".")
+        for form in join(self.path(path), attribute), self.name(name):
+            if form in self.known:
+                return [form]
         tensor = getattr(self.old.modules.get(path), attribute, None)
         parameters = [held for held in self.new.held if held.kind == "parameter"]
         same = [held.name for held in parameters if held.real() is tensor]
@@ -70,13 +98,14 @@ class _Change:
         return same or [held.name for held in heirs if held.real().ndim == getattr(tensor, "ndim", 2)] or [name]
 
     def layers(self, chosen: LayerSelection) -> LayerSelection:
-        wrapped = {
-            name
+        # A layer that is a module stays chosen with whatever has taken its place, or has been wrapped round it.
+        replaced = {
+            self.path(name)
             for name in chosen.names
-            if name in self.new.modules and self.new.modules[name] is not self.old.modules.get(name)
+            if name in self.old.modules and self.moved.get(name) != self.path(name)
         }
-        names = {name if name in self.new.modules else self.name(name) for name in chosen.names}
-        return LayerSelection(frozenset(names), frozenset({*map(self.path, chosen.paths), *wrapped}))
+        names = {new for name in chosen.names for new in self.layer(name)}
+        return LayerSelection(frozenset(names), frozenset({*map(self.path, chosen.paths), *replaced}))
 
     def settings(self, settings: dict[tuple[Any, str], Any]) -> dict[tuple[Any, str], Any]:
         return {(only and self.layers(only), name): value for (only, name), value in settings.items()}
@@ -98,30 +127,33 @@ class _Change:
             keys = {name: key for key, name in _weights(site).items()}
             successors = {key: self.weights(name)[0] for key, name in _weights(before).items()}
             targets = {key: keys.get(name) for key, name in successors.items() if name in self.known}
-            for key in list(edit.added):
-                edit.move(key, target := targets.get(key), (target or key).rpartition(".")[0])
+            edit.move({key: (targets.get(key), (targets.get(key) or key).rpartition(".")[0]) for key in edit.added})
             for held in self.new.held if edit.templates else ():  # now, so that an optimiser or a checkpoint has them
                 if held.name in site.parameters:
                     edit.copies(held.name, held.name.rpartition(".")[0], held.real().device)
         elif site.point:
-            for key, group in list(edit.added.items()):
-                name, bracket, tile = key.partition("[")
-                edit.move(key, self.name(name) + bracket + tile, self.moved.get(group[0].path, group[0].path))
+            places = {key: (key.partition("["), group[0].path) for key, group in edit.added.items()}
+            edit.move(
+                {
+                    key: (self.layer(name)[0] + "".join(tile), self.moved.get(path, path))
+                    for key, ((name, *tile), path) in places.items()
+                }
+            )
         else:
-            self.move_copies(edit, site.selection.paths if site.kind != "between" else frozenset(self.new.modules))
+            self.move_copies(edit)
         if _is_empty(site, self.new) and not _is_empty(before, self.old):
             warn(f"The model has changed, and {edit.text} no longer matches anything in it. Make the edit again.")
 
-    def move_copies(self, edit: Edit, selected: frozenset[str]) -> None:
-        for key, group in list(edit.added.items()):
-            path = group[0].path if group else ""
-            if "#" in key or not group or (path in self.new.modules and (path in selected or not selected)):
-                continue
-            target = self.moved.get(path)
-            is_followed = target in selected and key.startswith(display(path))
-            edit.move(
-                key, display(target or "") + key.removeprefix(display(path)) if is_followed else None, target or path
-            )
+    def move_copies(self, edit: Edit) -> None:
+        moves: dict[str, tuple[str | None, str]] = {}
+        for key, group in edit.added.items():
+            if group and "#" not in key and "->" not in key:  # the others are made again where they are next met
+                path = self.path(group[0].path)
+                moves[key] = (
+                    display(path) + key.removeprefix(display(group[0].path)) if path in self.new.modules else None,
+                    path,
+                )
+        edit.move(moves)
 
     def convert(self, conversion: Conversion) -> None:
         conversion.skip = self.selection(conversion.skip)
@@ -134,7 +166,7 @@ class _Change:
         changed = {
             key: layer for key, layer in conversion.layers.items() if not self._is_intact(conversion, key, layer)
         }
-        names = {key: self.name(layer.name) for key, layer in changed.items()}
+        names = {key: self.layer(layer.name)[0] for key, layer in changed.items()}
         conversion.retire(names)
         # These are built now, so that an optimiser which is made before the next call has their parameters.
         for name, (path, held) in conversion.possible_layers(self.new).items():

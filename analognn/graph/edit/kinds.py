@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,17 +51,17 @@ class Edit:
     def sites(self) -> list[ResolvedSite]:
         return []
 
-    def move(self, key: str, target: str | None, path: str) -> None:
-        """Give the copies for one match another key and path. With None they retire, until that match is met again."""
-        if target == key:
-            return
-        group, self.rebuilt = self.added.pop(key), self.rebuilt + 2
-        if target is None or target in self.added:
-            self.retired[key] = group
-        else:
-            self.added[target] = group
-            for added in group:
-                added.path = path
+    def move(self, moves: Mapping[str, tuple[str | None, str]]) -> None:
+        """Give the copies for some matches other keys and paths. With None they retire, until their match is back."""
+        leaving = {key: self.added.pop(key) for key, (target, _) in moves.items() if target != key}
+        for key, group in leaving.items():
+            (target, path), self.rebuilt = moves[key], self.rebuilt + 2
+            if target is None or target in self.added:
+                self.retired[key] = group
+            else:
+                self.added[target] = group
+                for added in group:
+                    added.path = path
 
     def sort(self, position: Callable[[str], int]) -> None:
         if (keys := sorted(self.added, key=position)) != list(self.added):

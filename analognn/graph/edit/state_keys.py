@@ -17,7 +17,7 @@ from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Added
 from analognn.graph.edit.mapped_layer import MappedLayer
-from analognn.graph.errors import display
+from analognn.graph.errors import GraphError, display
 from analognn.graph.model.child_view import without_views
 from analognn.graph.model.index import ModelIndex
 
@@ -117,7 +117,10 @@ class Children(MutableMapping[str, Any]):
         return self.tree if name == PREFIX and self._edits.size() else self._source[name]
 
     def __setitem__(self, name: str, module: Any) -> None:
-        self._source[name] = without_views(module)
+        if name != PREFIX:
+            self._source[name] = without_views(module)
+        elif module is not self.tree:  # code that walks the children may put each back
+            raise GraphError(f'"{PREFIX}" is where edits keep their state, and cannot be replaced. Use another name.')
 
     def __delitem__(self, name: str) -> None:
         del self._source[name]

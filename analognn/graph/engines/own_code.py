@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from operator import is_not
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from analognn.graph.edit.coverage import report_digital_uses
@@ -20,6 +21,7 @@ from analognn.graph.model.pytree import flatten, unflatten
 from analognn.graph.recording.provenance import ARGUMENT
 from analognn.graph.recording.trace import Frame, is_sealed
 from analognn.graph.runtime.run_state import RunState
+from analognn.graph.runtime.splices import Tap
 from analognn.kernels import draws_noise
 
 
@@ -50,7 +52,7 @@ class OwnCode:
             with editor.editing(), editor.splicing(self.context.spliced):
                 result = self.context.index.model(*args, **kwargs)
                 editor.note_signals((tensors := flatten(result))[0])
-            final = routes.finish(run, tensors[0])
+            final = _with_zero_gradients(routes.finish(run, tensors[0]), list(editor.unreached))
             return unflatten(tensors[1], final) if any(map(is_not, final, tensors[0])) else result
 
         def own_leaves() -> list[Tensor]:
@@ -60,6 +62,18 @@ class OwnCode:
         return (
             call(args, kwargs) if engine == "static" else as_one_node(call, args, kwargs, self.parameters, own_leaves)
         )
+
+
+def _with_zero_gradients(results: Sequence[Tensor], parameters: list[Tensor]) -> Sequence[Tensor]:
+    """DDP waits for the gradient of every trainable parameter."""
+    if not parameters:
+        return results
+    tied = {
+        id(y): Tap.apply(lambda grad: [grad, *map(torch.zeros_like, parameters)], y, *parameters)
+        for y in results
+        if y.requires_grad
+    }
+    return [tied.get(id(y), y) for y in results]
 
 
 class WholeEditor(EagerEditor):

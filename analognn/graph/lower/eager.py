@@ -68,7 +68,8 @@ class EagerEditor(ProductFinder):
         self._edits_operations = routes is not None and context.edits_operations
         self._leaves = 0  # how many of the enclosing calls are leaves, whose operations have no sites
         self.writes: list[int] = []  # the memory that was written to, as inference tensors do not count their writes
-        self._outer_hook, self._wants_gradients = id(saved_tensor_hook()), torch.is_grad_enabled()
+        self._outer_hook = id(saved_tensor_hook())
+        self.unreached: dict[Tensor, None] = {}  # chips' parameters that a user's `Function` gives no gradient
 
     def call(self, module: nn.Module, hooked: bool, watched: Sequence[nn.Module], args: Any, kwargs: Any) -> Any:
         """Call a node's own module, whose sites the engine has seen to."""
@@ -148,6 +149,8 @@ class EagerEditor(ProductFinder):
         if layer is None:
             return None
         self.before_an_edit()
+        if self._is_in_a_function():
+            self.unreached.update(dict.fromkeys(p for p in layer.module.parameters() if p.requires_grad))
         product = layer.product
         if product.options != operands.options:
             product = replace(product, options=operands.options)
@@ -158,11 +161,14 @@ class EagerEditor(ProductFinder):
         if self.context.edit_list.size() != self._size:
             self._size = self.context.edit_list.size()
             self.grown()
-        if self._wants_gradients and not torch.is_grad_enabled() and in_custom_forward() and _in_reentrant_checkpoint():
+        if self._is_in_a_function() and _in_reentrant_checkpoint():
             raise GraphError(
                 f'"{self.frame.name}" runs inside reentrant activation checkpointing, whose recomputation would miss '
                 "its edits. Pass use_reentrant=False, or checkpoint round the whole network."
             )
+
+    def _is_in_a_function(self) -> bool:
+        return self.run.wants_gradients and not torch.is_grad_enabled() and in_custom_forward()
 
     def grown(self) -> None:
         """A branch that was never recorded has met an edit. The program must learn of the modules that this made."""

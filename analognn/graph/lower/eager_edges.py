@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from analognn._torch_private import transform_depth
+from analognn._torch_private import transform_depth, view_base
 from analognn.graph.edit.edit_list import Action
 from analognn.graph.edit.sites import Edge
 from analognn.graph.lower.context import ProgramContext
@@ -90,7 +90,7 @@ class _Overwrite(torch.autograd.Function):
     def forward(ctx: Any, target: Tensor, value: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(target)
-        ctx.is_view = target._is_view()
+        ctx.is_view = view_base(target) is not None
         return target.copy_(value)
 
     @staticmethod

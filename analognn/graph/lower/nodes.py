@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from analognn._torch_private import has_global_hooks, has_hooks
+from analognn._torch_private import LAYER_METHODS, has_global_hooks, has_hooks
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.mapped_layer import MappedLayer
 from analognn.graph.errors import Outdated
@@ -175,9 +175,11 @@ class CallNode(Node):
         """The chip's product, if this is a plain linear or convolution layer, whose code need not run at all."""
         module, event = self.module, self.event
         plain = type(module) in _ONE_PRODUCT and getattr(module, "padding_mode", "zeros") == "zeros"
-        plain = plain and not self.has_hooks and "forward" not in vars(module) and len(event.inputs) == 1
+        plain = plain and not self.has_hooks and len(event.inputs) == 1
         names = list(self.parameters)
-        plain = plain and type(module).forward.__module__.startswith("torch.nn.")
+        homes = (getattr(getattr(module, name), "__module__", None) for name in LAYER_METHODS if hasattr(module, name))
+        plain = plain and vars(module).keys().isdisjoint(LAYER_METHODS)
+        plain = plain and all(str(home).startswith("torch.nn.") for home in homes)
         if not (plain and self.layers and names in (["weight"], ["weight", "bias"])):
             return None
         layer, met = self.layers[0], next(use.product for inner in self.inner for use in inner.products)

@@ -21,9 +21,9 @@ from analognn.graph.lower.context import ProgramContext
 from analognn.graph.model.rng_state import GeneratorStates, generators_restored
 from analognn.graph.model.torch_modes import TorchModes
 from analognn.graph.product import Product
-from analognn.graph.runtime.run_state import RunState
+from analognn.graph.runtime.run_state import RunState, draw_key
 from analognn.graph.runtime.splices import Named, SplicedChain, Tap
-from analognn.kernels import Elementwise, Noise, fusible
+from analognn.kernels import Elementwise, Noise, derive, fusible, stream_id
 from analognn.kernels.backends.kernel import is_plain
 from analognn.kernels.reductions import same_bits
 from analognn.kernels.rng.keys import scope_from, scope_position
@@ -75,7 +75,12 @@ class _Host:
 
     def __init__(self, context: ProgramContext, layer: MappedLayer, run: RunState, weight: Tensor) -> None:
         self.context, self.layer, self.run, self.parameters = context, layer, run, context.parameters
-        self._weight = weight
+        self._weight, self.wants_gradients, self.said = weight, run.wants_gradients, context.edit_list.said
+
+    def shared_key(self, name: str) -> int:
+        if self.run.key is None:  # the network had no noise until this layer was built, in this call
+            self.run.key = draw_key(noisy=True)
+        return derive(self.run.key or 0, stream_id(name))
 
     def site(self, point: str, tile: int) -> ChipSite:
         if not (self.context.edits_chips or self.run.probe):

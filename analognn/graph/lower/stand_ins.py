@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,14 @@ from analognn.graph.recording.provenance import TensorMap, origin_of
 
 Compute = Callable[[Any, Any, Any, list[Tensor]], Any]  # from an operation, its args, its kwargs and their tensors
 _COPIES = ("detach", "data", "deepcopy", "reduce_ex")  # with which `state_dict` and pickling read a parameter
+
+
+@dataclass(frozen=True, eq=False)
+class _Fixed:
+    value: Tensor
+
+    def __call__(self) -> Tensor:
+        return self.value
 
 
 class StandIns:
@@ -110,11 +119,11 @@ class StandIns:
         """Run one operation of the model with the stand-ins that are in force."""
         args, kwargs = unflatten(spec, tensors)
         if name.startswith("embedding") and kwargs.get("max_norm") is not None:  # it rescales the rows that it reads
-            self._write(tensors[1], func, tensors, spec)
+            self._write([tensors[1]], func, tensors, spec)
         elif tensors and (name == "grad" or writes_first(func, kwargs) or kwargs.get("out") is not None):
-            target = kwargs["out"] if isinstance(kwargs.get("out"), Tensor) else tensors[0]
-            if self._is_parameter(target):
-                return self._write(target, func, tensors, spec)
+            targets = flatten(kwargs.get("out"))[0] or (list(args[0]) if name.startswith("_foreach") else tensors[:1])
+            if targets := list(filter(self._is_parameter, targets)):
+                return self._write(targets, func, tensors, spec)
         if name not in _COPIES:
             tensors = [x if (held := self._held.get(x)) is None else held.get() for x in tensors]
             args, kwargs = unflatten(spec, tensors)
@@ -134,25 +143,30 @@ class StandIns:
         held = origin.parameters[0]
         return memory(tensor) in set(map(memory, (held.real(), held.get(), *self._earlier.get(held, ())))) - {0}
 
-    def _write(self, target: Tensor, func: Any, tensors: list[Tensor], spec: Spec) -> Any:
-        held = self._held.get(target) or self._finder.origin(target).parameters[0]
-        given = self._given.get(held, [])
-        offsets = [stand_in.data - held.real().data for stand_in in given]
+    def _write(self, targets: list[Tensor], func: Any, tensors: list[Tensor], spec: Spec) -> Any:
+        written = {self._held.get(x) or self._finder.origin(x).parameters[0]: x for x in targets}
+        for x, clean in self._clean.items():  # a saved copy must keep the values that the parameter has now
+            if self._held.get(x) is None and not isinstance(clean, _Fixed):
+                self._clean[x] = _Fixed(clean())
+        given = [(held, stand_in) for held in written for stand_in in self._given.get(held, ())]
+        offsets = [None if memory(x) == memory(held.real()) else x.data - held.real().data for held, x in given]
         args, kwargs = unflatten(spec, [way() if (way := self._clean.get(x)) else x for x in tensors])
         result = func(*args, **kwargs)
-        if getattr(func, "__name__", "") != "__get__":
-            for stand_in, offset in zip(given, offsets, strict=True):
-                stand_in.data = held.real().data + offset
+        if getattr(func, "__name__", "") == "__get__":
+            return result
+        for (held, stand_in), offset in zip(given, offsets, strict=True):
+            stand_in.data = held.real().data if offset is None else held.real().data + offset
+        for held, target in written.items():
             made = self._made.get(held, {})
             self._earlier.setdefault(held, []).append(made.get("stand_in", target))
             made.clear()
-        if isinstance(result, Tensor) and memory(result) == memory(held.real()):
-            self._finder.origins[result] = self._finder.origin(target)
+            if isinstance(result, Tensor) and memory(result) == memory(held.real()):
+                self._finder.origins[result] = self._finder.origin(target)
         return result
 
     def _note_way(self, func: Any, tensors: list[Tensor], ways: list[Any], spec: Spec, result: Any) -> None:
         shapes = {x.shape for x, way in zip(tensors, ways, strict=True) if way}
-        sources = [way or (lambda x=x: x) for x, way in zip(tensors, ways, strict=True)]
+        sources = [way or _Fixed(x) for x, way in zip(tensors, ways, strict=True)]
         in_place = writes_first(func, unflatten(spec, tensors)[1])
 
         def clean(position: int) -> Tensor:

@@ -14,7 +14,7 @@ from analognn._torch_private import children_by_name
 _GIVE_CHILDREN = ("children", "named_children", "values", "items")
 
 
-class Host(Protocol):
+class Viewer(Protocol):
     def _with_edits(self, function: Callable[..., Any], name: str) -> Callable[..., Any]: ...
 
 
@@ -24,29 +24,29 @@ class ChildView:
     It holds nothing itself: attributes are read from the module and set on it, and `isinstance` sees its class.
     """
 
-    __slots__ = ("__weakref__", "_view_host", "_viewed")
-    _view_host: Host
+    __slots__ = ("__weakref__", "_viewed", "_viewer")
+    _viewer: Viewer
     _viewed: Any
 
-    def __init__(self, host: Host, module: nn.Module) -> None:
-        object.__setattr__(self, "_view_host", host)
+    def __init__(self, viewer: Viewer, module: nn.Module) -> None:
+        object.__setattr__(self, "_viewer", viewer)
         object.__setattr__(self, "_viewed", module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._view_host._with_edits(self._viewed, type(self._viewed).__name__)(*args, **kwargs)
+        return self._viewer._with_edits(self._viewed, type(self._viewed).__name__)(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("__deepcopy__", "__copy__"):  # a copy stays with a copy of the network
             raise AttributeError(name)
         value = getattr(self._viewed, name)
         if not (inspect.ismethod(value) and value.__module__.startswith("torch.nn.modules.")) or name == "forward":
-            return through(self._view_host, value, name)
+            return through(self._viewer, value, name)
 
         @wraps(value)
         def bookkeeping(*args: Any, **kwargs: Any) -> Any:
             result = value(*args, **kwargs)
             remove_views(self._viewed)
-            return views_in(self._view_host, result) if name in _GIVE_CHILDREN else view_of(self._view_host, result)
+            return views_in(self._viewer, result) if name in _GIVE_CHILDREN else view_of(self._viewer, result)
 
         return bookkeeping
 
@@ -61,10 +61,10 @@ class ChildView:
         return type(self._viewed)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return view_of, (self._view_host, self._viewed)
+        return view_of, (self._viewer, self._viewed)
 
     def __getitem__(self, key: Any) -> Any:
-        return view_of(self._view_host, self._viewed[key])
+        return view_of(self._viewer, self._viewed[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._viewed[key] = without_views(value)
@@ -73,13 +73,13 @@ class ChildView:
         del self._viewed[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(views_in(self._view_host, self._viewed))
+        return iter(views_in(self._viewer, self._viewed))
 
     def __contains__(self, item: Any) -> bool:
         return item in self._viewed
 
     def __add__(self, other: Any) -> Any:
-        return view_of(self._view_host, self._viewed + without_views(other))
+        return view_of(self._viewer, self._viewed + without_views(other))
 
     def __len__(self) -> int:
         return len(self._viewed)
@@ -100,22 +100,24 @@ class ChildView:
         return dir(self._viewed)
 
 
-def view_of(host: Host, value: Any) -> Any:
+def view_of(viewer: Viewer, value: Any) -> Any:
     """A view if `value` is a module, and otherwise `value`."""
-    return ChildView(host, value) if isinstance(value, nn.Module) and not isinstance(value, ChildView) else value
+    return ChildView(viewer, value) if isinstance(value, nn.Module) and not isinstance(value, ChildView) else value
 
 
-def views_in(host: Host, items: Any) -> Any:
+def views_in(viewer: Viewer, items: Any) -> Any:
     """An iterator or a list of views, from modules or from pairs of a name and a module."""
-    views = ((item[0], view_of(host, item[1])) if isinstance(item, tuple) else view_of(host, item) for item in items)
+    views = (
+        (item[0], view_of(viewer, item[1])) if isinstance(item, tuple) else view_of(viewer, item) for item in items
+    )
     return views if isinstance(items, Iterator) else list(views)
 
 
-def through(host: Host, value: Any, name: str) -> Any:
-    """An attribute of a module, as it is when reached through `host`."""
+def through(viewer: Viewer, value: Any, name: str) -> Any:
+    """An attribute of a module, as it is when reached through `viewer`."""
     if name == "forward" or (inspect.ismethod(value) and isinstance(value.__self__, nn.Module)):
-        return host._with_edits(value, name)
-    return view_of(host, value)
+        return viewer._with_edits(value, name)
+    return view_of(viewer, value)
 
 
 def without_views(value: Any) -> Any:

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 from analognn._torch_private import mode_stacks, restore_modes
+from analognn.kernels.context import local
 
 T = TypeVar("T")
 Reader = Callable[[Any], Any]  # from an attribute's own value to what it reads as
@@ -167,7 +168,7 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
     Python drops by itself, and after an exception the thread's modes are set back from here.
     """
     context, modes, first, handled = contextvars.copy_context(), mode_stacks(), next(_numbers), sys.exception()
-    grad = torch.is_grad_enabled()
+    grad, scope = torch.is_grad_enabled(), local.scope
     try:
         number = _open()
         result = context.run(function, *args)
@@ -176,6 +177,7 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
         was_interrupted = context.run(_unwind, error, handled)
         restore_modes(modes)
         torch.set_grad_enabled(grad)
+        local.scope = scope
         thread = threading.get_ident()
         _close([number for number, user in _users.copy().items() if number > first and user == thread])
         if was_interrupted and not isinstance(error, KeyboardInterrupt):  # a half-entered scope has failed to close

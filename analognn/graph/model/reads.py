@@ -19,12 +19,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from analognn._torch_private import HARMLESS, attribute_stores, is_native
+from analognn._torch_private import HARMLESS, LAYER_METHODS, attribute_stores, is_native
 from analognn.graph.errors import display
 from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.overlay import class_attributes
 from analognn.kernels.guards import Guard, all_hold, compiled, has_length
-from analognn.kernels.trace.dependencies import MUTATORS, Reads, Untraceable
+from analognn.kernels.trace.dependencies import DYNAMIC_NAMES, MUTATORS, Reads, Untraceable
 
 _EFFECTFUL_BUILTINS = {"print", "open", "input", "setattr", "delattr", "exec", "eval", "globals", "breakpoint", "vars"}
 _EFFECTFUL_METHODS = re.compile(r"register_.*|__setattr__|__dict__|add_module|zero_grad|load_state_dict|set_submodule")
@@ -104,8 +104,11 @@ class ModelReads(Reads):
                     (_has_attributes, parameters if name in parameters else buffers, name, bool(vars(tensor)))
                 )
         self.guards.append((operator.contains, attributes, "forward", "forward" in attributes))
-        for name in "forward", "__call__":  # also of torch's classes, which may have been patched
-            self._follow(getattr, type(value), name, name)
+        for name in *LAYER_METHODS, "__call__":  # also of torch's classes, which may have been patched
+            if hasattr(type(value), name):
+                self._follow(getattr, type(value), name, name)
+            if name in attributes:
+                self._attribute(value, name)
         self._add_owner(value)
 
     def _names_in(self, owner: Any, names: set[str]) -> set[str]:
@@ -113,9 +116,12 @@ class ModelReads(Reads):
             return names
         attributes, parameters, buffers, children = attribute_stores(owner)
         for name, tensor in (*parameters.items(), *buffers.items()):
-            if tensor is not None and (read := self._names & vars(tensor).keys()):
-                raise Untraceable(f"reads {name}.{min(read)}, a Python attribute of a tensor")
-        private = {name for name in attributes if name[0] == "_"} - self._names  # such as an RNN's list of its weights
+            own = set() if tensor is None else vars(tensor).keys()
+            if read := own if self._names & DYNAMIC_NAMES else own & self._names:
+                raise Untraceable(f"may read {name}.{min(read)}, a Python attribute of a tensor")
+        # Such as an RNN's list of its weights.
+        is_trusted = self._is_pure(type(owner).__module__) or isinstance(owner, nn.RNNBase)
+        private = {name for name in attributes if is_trusted and name[0] == "_"} - self._names
         return names - {"training", *parameters, *buffers, *children} - private
 
     def _attribute(self, owner: Any, name: str) -> None:
@@ -134,6 +140,7 @@ class ModelReads(Reads):
 
     def _check_code(self, function: types.FunctionType, code: Any) -> None:
         self._writes_items |= code.writes_items
+        self._add_owner(function)  # for its own attributes
         if code.writes:
             raise Untraceable(f'sets "{min(code.writes)}"')
         called = (code.globals & _EFFECTFUL_BUILTINS) - function.__globals__.keys()

@@ -26,6 +26,19 @@ def cpu_generator() -> torch.Generator:
     return torch.default_generator if private is None else private
 
 
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
 def python_random_state() -> Any:
     """Enough to tell whether Python's or NumPy's generator was used."""
     if _private.get() is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import types
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -26,8 +25,8 @@ from analognn._torch_private import (
     written_arguments,
 )
 from analognn.graph.model.attributes import COLLECTIONS, same, same_items
-from analognn.graph.model.reachable import MAX_ITEMS, global_names, reachable
-from analognn.graph.model.rng_state import GENERATORS, generators_restored
+from analognn.graph.model.reachable import MAX_ITEMS, attribute_places, global_names, reachable
+from analognn.graph.model.rng_state import GENERATORS, generator_state, generators_restored, set_generator_state
 
 
 class _TensorState:
@@ -84,6 +83,11 @@ class Sandbox(TransparentMode):
             elif isinstance(value, types.FunctionType) and through_code:
                 for name in global_names(value):
                     self._keep_variable(partial(value.__globals__.get, name), partial(setitem, value.__globals__, name))
+            elif isinstance(value, GENERATORS):
+                self._variables.append((lambda: None, partial(set_generator_state, value), generator_state(value)))
+            elif through_code or not isinstance(value, type | types.ModuleType):
+                for place in attribute_places(value):
+                    self._keep_variable(partial(getattr, *place, None), partial(setattr, *place))
 
     def _keep_variable(self, get: Callable[[], Any], put: Callable[[Any], None]) -> None:
         self._variables.append((get, put, get()))
@@ -92,14 +96,6 @@ class Sandbox(TransparentMode):
         self._tensors.setdefault(memory(tensor), []).append(state := _TensorState(tensor))
         if state.grad is not None:
             self._keep_tensor(state.grad)
-
-    def copy_generators(self) -> None:
-        copies: dict[int, Any] = {}
-        for _, collection, contents in self._collections:
-            for name, value in contents.items() if isinstance(contents, dict) else ():
-                if isinstance(value, GENERATORS):
-                    collection[name] = contents[name] = copies.setdefault(id(value), copy.deepcopy(value))
-                    self._variables.append((partial(collection.get, name), partial(setitem, collection, name), value))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_function_modes():
@@ -112,6 +108,11 @@ class Sandbox(TransparentMode):
         """The attribute that leads to a collection or an object which has changed."""
         changed = (label for label, now, then in self._collections if label and not same_items(then, now))
         return next(changed, None)
+
+    def wrote_parameter(self) -> bool:
+        """Also by operators such as `_foreach_lerp_`, which leave no trace in a tensor's version while a mode is on."""
+        states = (state for states in self._tensors.values() for state in states)
+        return any(state.values is not None and isinstance(state.tensor, nn.Parameter) for state in states)
 
     def restore(self) -> None:
         # A module that built its layers on this first call must go on knowing that.
@@ -163,7 +164,6 @@ def sandboxed(modules: Sequence[nn.Module], through_code: bool = False) -> Itera
     """
     sandbox = Sandbox(modules, through_code)
     try:
-        sandbox.copy_generators()
         with generators_restored(), sandbox:
             yield sandbox
         sandbox.restore()

@@ -22,17 +22,23 @@ def digital_uses(
     index: ModelIndex, func: Any, name: str, args: Any, kwargs: Any, operands: Sequence[tuple[Tensor, Origin]]
 ) -> Iterator[tuple[str, str | None]]:
     """The kind of each use in an operation that is no product for a chip, with the parameter's name if it has one."""
+    if name == "scaled_dot_product_attention" and operands[0][1].kind == "data":  # with learned keys or values
+        yield from (("parameter", origin.parameters[0].name) for _, origin in operands[1:3] if origin.kind == "weight")
     if (
         name in op_tables.NOT_PRODUCTS
         or not operands
         or (op_tables.writes_first(func, kwargs) and operands[0][1].parameters)
     ):
         return
-    meets_data = any(origin.kind == "data" and not origin.parameters for _, origin in operands)
+    has_plain_data = any(origin.kind == "data" and not origin.parameters for _, origin in operands)
+    meets_data = has_plain_data or any(origin.is_looked_up for _, origin in operands)
     weight = weight_operand(func, args, kwargs)
     contracts = name in op_tables.CONTRACTIONS or (name == "einsum" and _sums(args[0]))
     for position, (tensor, origin) in enumerate(operands):
-        if origin.parameters and name in op_tables.EXPORTS and is_matrix(tensor):
+        if origin.is_looked_up:
+            if has_plain_data and (tensor is weight or (position > 0 and contracts)):
+                yield "parameter", origin.parameters[0].name
+        elif origin.parameters and name in op_tables.EXPORTS and is_matrix(tensor):
             yield "exported", origin.parameters[0].name
         elif origin.parameters and meets_data:
             if is_matrix(tensor) or tensor is weight or (contracts and not origin.batched):

@@ -17,14 +17,16 @@ from analognn.graph.recording.find_products import Operands, factors_of, operati
 from analognn.graph.recording.provenance import Origin, with_view
 
 
-class Split(NamedTuple):
+class ExpertProducts(NamedTuple):
     """An operation, restated as `join` of some products, each with the origin of its weight."""
 
     parts: list[tuple[Operands, Origin]]
     join: Callable[[Sequence[Tensor]], Tensor]
 
 
-def split_by_expert(func: Any, args: Any, kwargs: dict[str, Any], origin: Callable[[Tensor], Origin]) -> Split | None:
+def split_by_expert(
+    func: Any, args: Any, kwargs: dict[str, Any], origin: Callable[[Tensor], Origin]
+) -> ExpertProducts | None:
     name = operation_name(func)
     if kwargs.get("out") is not None or getattr(func, "__name__", "").endswith("mm_"):
         return None
@@ -34,7 +36,7 @@ def split_by_expert(func: Any, args: Any, kwargs: dict[str, Any], origin: Callab
         if split is None or name != "baddbmm":
             return split
         added, alpha, beta = args[0] if args else kwargs["input"], kwargs.get("alpha", 1), kwargs.get("beta", 1)
-        return Split(split.parts, lambda ys: alpha * split.join(ys) + (beta * added if beta else 0))
+        return ExpertProducts(split.parts, lambda ys: alpha * split.join(ys) + (beta * added if beta else 0))
     if name == "einsum" and isinstance(args[0], str):
         factors = args[1] if isinstance(args[1], list | tuple) else args[1:]
         return _einsum(args[0], factors, origin) if len(factors) == 2 else None
@@ -64,7 +66,7 @@ def _unravelled(position: int, sizes: Sequence[int]) -> list[int]:
     return [position // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes)]
 
 
-def _grouped(x: Tensor, weight: Tensor, offsets: Tensor, origin: Callable[[Tensor], Origin]) -> Split | None:
+def _grouped(x: Tensor, weight: Tensor, offsets: Tensor, origin: Callable[[Tensor], Origin]) -> ExpertProducts | None:
     """The rows of `x` up to each offset go through one matrix."""
     if not _is_stack(weight, x, origin) or x.dim() != 2 or origin(weight).picks is not None:
         return None
@@ -75,18 +77,18 @@ def _grouped(x: Tensor, weight: Tensor, offsets: Tensor, origin: Callable[[Tenso
         if end > start
     ]
     return (
-        Split(parts, lambda ys: torch.cat([*ys, ys[0].new_zeros(len(x) - ends[-1], weight.shape[2])]))
+        ExpertProducts(parts, lambda ys: torch.cat([*ys, ys[0].new_zeros(len(x) - ends[-1], weight.shape[2])]))
         if parts
         else None
     )
 
 
-def _matmul(left: Tensor, right: Tensor, origin: Callable[[Tensor], Origin]) -> Split | None:
+def _matmul(left: Tensor, right: Tensor, origin: Callable[[Tensor], Origin]) -> ExpertProducts | None:
     rows, columns = "n" * (left.dim() > 1), "m" * (right.dim() > 1)
     return _einsum(f"...{rows}k,...k{columns}->...{rows}{columns}", (left, right), origin)
 
 
-def _einsum(equation: str, factors: Sequence[Tensor], origin: Callable[[Tensor], Origin]) -> Split | None:
+def _einsum(equation: str, factors: Sequence[Tensor], origin: Callable[[Tensor], Origin]) -> ExpertProducts | None:
     side = next((side for side in (1, 0) if _is_stack(factors[side], factors[1 - side], origin)), None)
     if side is None or "->" not in equation or origin(factors[1 - side]).kind == "buffer":
         return None
@@ -121,7 +123,7 @@ def _einsum(equation: str, factors: Sequence[Tensor], origin: Callable[[Tensor],
         y = torch.cat(list(ys))[order]
         return torch.einsum(f"{stacked}{rest}{column}->{result}", y.reshape(*sizes.values(), *y.shape[1:])).contiguous()
 
-    return Split(parts, join)
+    return ExpertProducts(parts, join)
 
 
 def _spelled_out(equation: str, factors: Sequence[Tensor]) -> list[str]:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-from analognn._torch_private import children_by_name, memory, outside_mode
+from analognn._torch_private import children_by_name, is_wrapped, memory, outside_mode, unwrapped_once, view_base
 from analognn.graph.errors import display, name_node
 from analognn.graph.model.index import ModelIndex, join, within
 from analognn.graph.model.pytree import flatten
@@ -70,7 +70,16 @@ class ProductFinder(TorchFunctionMode):
         self._projection: tuple[Tensor, nn.Module] | None = None
 
     def origin(self, tensor: Tensor) -> Origin:
-        return self.origins.get(tensor) or (self._new_parameter(tensor) if type(tensor) is nn.Parameter else DATA)
+        if (known := self.origins.get(tensor)) is not None:
+            return known
+        if type(tensor) is nn.Parameter:
+            return self._new_parameter(tensor)
+        return self._in_vmap(tensor) if is_wrapped(tensor) else DATA
+
+    def _in_vmap(self, tensor: Tensor) -> Origin:
+        """A model that maps over a stack of its weights multiplies by tensors that it has never been seen to make."""
+        known = self.origins.get(unwrapped_once(tensor))
+        return DATA if known is None or known.kind != "weight" else Origin("data", known.parameters, is_looked_up=True)
 
     def _new_parameter(self, tensor: Tensor) -> Origin:
         """One that the model has put in another's place while it ran."""
@@ -267,6 +276,9 @@ class ProductFinder(TorchFunctionMode):
                     origin, unplaced=origin.unplaced | {self._layer_name(self.origin(x))[0] for x in factors}
                 )
             self.origins[tensor] = origin
+            base = view_base(tensor) if name == "copy" and origin.kind == "weight" else None
+            if base is not None and self.origin(base).kind != "data" and self.origin(base).views is None:
+                self.origins[base] = origin  # a weight that is put together piece by piece
 
 
 def _placement(view: Tensor) -> tuple[Any, ...]:

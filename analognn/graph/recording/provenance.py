@@ -16,6 +16,7 @@ View = tuple[str, tuple[Any, ...], int | None]  # a method, its arguments, and w
 
 _VIEWS = {"t", "transpose", "permute", "chunk", "split", "narrow", "select", "unbind", "view", "squeeze", "unsqueeze"}
 _CASTS = {"to", "type_as", "type", "float", "double", "half", "bfloat16", "contiguous", "detach", "data", "clone"}
+_LOOK_UPS = {"embedding", "getitem", "gather", "index_select", "take_along_dim", "where"}
 _FIRST_ONLY = _CASTS | {"view_as", "reshape_as", "expand_as"}
 
 
@@ -32,6 +33,9 @@ class TensorMap(Generic[T]):
             self._limit = 1000 + 2 * len(self._entries)
         self._entries[id(tensor)] = weakref.ref(tensor), note
 
+    def items(self) -> list[tuple[Tensor, T]]:
+        return [(tensor, note) for found, note in self._entries.values() if (tensor := found()) is not None]
+
     def get(self, tensor: Tensor) -> T | None:
         entry = self._entries.get(id(tensor))
         return entry[1] if entry is not None and entry[0]() is tensor else None
@@ -45,6 +49,7 @@ class Origin:
     batched: bool = False  # a weight repeated for each sample, as a learned initial state is
     expert: int | None = None  # which matrix of a stack the data has picked
     picks: Tensor | None = None  # for matrices that were gathered from a stack, which each one is. They count as data
+    is_looked_up: bool = False  # weights that the data has selected. Most often they are data, as an embedding is
     is_argument: bool = False  # data that the caller gave, or a view of it
     unplaced: frozenset[str] = frozenset()  # layers whose product with a buffer led here, and was left digital
 
@@ -75,8 +80,14 @@ def derive_origin(name: str, origins: Sequence[Origin], args: Any, kwargs: Any, 
     kinds = {origin.kind for origin in origins}
     if "data" in kinds or name.startswith("embedding"):
         first = origins[0]
-        if first.parameters:
-            return _picked(name, first, args, kwargs, index)
+        if first.parameters and (picked := _picked(name, first, args, kwargs, index)) is not DATA:
+            return picked
+        if name in _LOOK_UPS or (name in _VIEWS | {"T", "mT", "reshape"} and first.parameters):
+            sources = (origin for origin in origins if origin.parameters and not origin.batched)
+            if (source := next(sources, None)) is not None and (
+                name != "where" or origins[1].kind != "data" != origins[-1].kind
+            ):
+                return Origin("data", source.parameters, is_looked_up=True)
         return ARGUMENT if first.is_argument and name in ("t", "T", "mT", "transpose") else DATA
     if "weight" not in kinds:
         return BUFFER if "buffer" in kinds else CONSTANT
@@ -107,11 +118,9 @@ def _picked(name: str, first: Origin, args: Any, kwargs: Any, index: int | None)
             name == "transpose" and {axis % stack.dim() for axis in args[1:]} == {stack.dim() - 2, stack.dim() - 1}
         ):
             return with_view(first, TRANSPOSE)
-        return (
-            first
-            if name in ("view", "reshape", "flatten", "squeeze", "unsqueeze")
-            else Origin("data", first.parameters if name in ("mul", "div") else ())
-        )
+        if name in ("mul", "div"):
+            return Origin("data", first.parameters)
+        return first if name in ("view", "reshape", "flatten", "squeeze", "unsqueeze") else DATA
     key = (
         args[1] if name == "getitem" else args[2] if name == "index_select" and args[1:2] == (0,) and args[2:] else None
     )

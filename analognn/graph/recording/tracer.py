@@ -97,6 +97,8 @@ def _trace(index: ModelIndex, args: tuple[Any, ...], kwargs: dict[str, Any], rec
         made = _Tracer(index, recurrent).run(modules, args, kwargs)
         if (label := sandbox.nested_change()) not in (None, "forward", "a hook"):
             made.root.doubt = made.root.doubt or f'changes what "{label}" holds'
+        if sandbox.wrote_parameter() and not any(getattr(event, "doubt", None) for event in made.root.walk()):
+            made.root.doubt = "writes to a parameter"
         return made
 
 

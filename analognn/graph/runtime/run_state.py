@@ -94,11 +94,12 @@ class RunState:
     Nothing about a call is kept on modules, so several forward passes may precede a backward pass.
     """
 
-    __slots__ = ("kept", "key", "observer", "probe", "result_spec", "spec", "uses")
+    __slots__ = ("kept", "key", "observer", "probe", "result_spec", "spec", "uses", "wants_gradients")
 
     def __init__(self, key: int | None, spec: Spec, probe: Probe | None = None, observer: Any = None) -> None:
         self.key = key
         self.spec = spec
+        self.wants_gradients = torch.is_grad_enabled()
         self.probe = probe
         self.observer = observer
         self.result_spec: Spec = TENSOR

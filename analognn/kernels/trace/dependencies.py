@@ -30,7 +30,7 @@ _PURE_PACKAGES |= {"numpy", "scipy", "statistics", "typing", "abc", "enum", "dat
 _IMPURE_NAMES = {"random", "rvs", "is_grad_enabled", "is_inference_mode_enabled", "is_autocast_enabled", "globals"}
 MUTATORS = {"append", "extend", "insert", "pop", "add", "update", "setdefault", "clear", "remove", "popitem"}
 MUTATORS |= {"sort", "reverse", "setitem", "__setitem__"}
-_DYNAMIC_NAMES = {"getattr", "hasattr", "vars", "__dict__", "attrgetter"}
+DYNAMIC_NAMES = {"getattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "__match_args__"}
 _MAX_ITEMS = 256
 
 
@@ -55,7 +55,7 @@ def _scan(code: types.CodeType) -> _Code:
     nested = [_scan(const) for const in code.co_consts if isinstance(const, types.CodeType)]
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     own = _Code(
-        frozenset(code.co_names),
+        frozenset([*code.co_names, *("__match_args__" for step in steps if step.opname == "MATCH_CLASS")]),
         frozenset(step.argval for step in steps if step.opname == "LOAD_GLOBAL"),
         frozenset((type(step.argval), step.argval) for step in steps if _is_literal(step)),
         frozenset(
@@ -232,15 +232,26 @@ class Reads:
         lineage = (owner if isinstance(owner, type) else type(owner)).__mro__
         classes = {cls: self.class_attributes(cls) for cls in lineage if not self._is_pure(cls.__module__)}
         names = set(self._names)
-        if is_instance and owner is not self._subject:
-            names |= {"__call__", "forward", "__getitem__", "__iter__", "__len__", "__float__", "__bool__", "__get__"}
+        if not isinstance(owner, types.ModuleType) and owner is not self._subject:
+            # Python calls special methods without their names. A class may also be called, to make an instance.
+            is_made = not is_instance and not issubclass(owner, nn.Module)
+            special = {
+                name
+                for own in classes.values()
+                for name, item in own.items()
+                if name[:2] == "__" and isinstance(item, _CODE)
+            }
+            names |= {"forward"} | (special - _NOT_CALLED - (set() if is_made else _MAKERS))
         # Code that is not searched may read any attribute of its own objects, and so may getattr.
         foreign = is_instance and any(self._is_pure(cls.__module__) for cls in lineage if cls not in _PLAIN_BASES)
-        if (names & _DYNAMIC_NAMES and is_instance) or (foreign and owner is not self._subject):
+        if (names & DYNAMIC_NAMES) or (foreign and owner is not self._subject):
             if not done & {""}:
                 self.guards += [(has_length, store, len(store), True) for store in stores]
-            names |= {"", *(name for store in stores for name in store if name not in _MODULE_INTERNALS)}
-            names |= {name for own in classes.values() for name in own if names & _DYNAMIC_NAMES and name[:2] != "__"}
+            names |= {
+                "",
+                *(name for store in stores for name in store if name not in _MODULE_INTERNALS and name[:2] != "__"),
+            }
+            names |= {name for own in classes.values() for name in own if names & DYNAMIC_NAMES and name[:2] != "__"}
         names -= done | {"__dict__", "__class__", "_field_defaults"}
         done |= names
         for name in sorted(self._names_in(owner, names)):
@@ -252,7 +263,7 @@ class Reads:
             if found and isinstance(found[0], _CODE) and (not own or isinstance(found[0], property)):
                 home = next(cls for cls in classes if name in classes[cls])
                 if isinstance(found[0], types.FunctionType | property):  # which the class gives as they are
-                    self.guards.append((getattr, home, name, found[0]))
+                    self.guards.append((getattr, lineage[0], name, found[0]))
                 else:
                     self.guards.append((operator.getitem, vars(home), name, found[0]))
                 if is_instance and not own:
@@ -296,5 +307,8 @@ class Dependencies(Reads):
 
 
 _CODE = (types.FunctionType, property, staticmethod, classmethod, functools.cached_property)
+_MAKERS = {"__new__", "__init__", "__post_init__"}
+_NOT_CALLED = {"__repr__", "__str__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__deepcopy__"}
+_NOT_CALLED |= {"__setattr__", "__delattr__", "__init_subclass__", "__class_getitem__", "__del__", "__getnewargs__"}
 _PLAIN_BASES = (object, nn.Module)
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"}
