@@ -177,6 +177,8 @@ class Trainer:
         restore(self.net, saved.network)
         if self.trainee is not self.net:
             restore(self.trainee, {key: value for key, value in saved.network.items() if not key.startswith("analog.")})
+        if len(saved.optimizer["param_groups"]) == 1:  # a run goes on with the recipe that it began with
+            self.optimizer = _optimizer(self.trainee, self.settings, decays_ranges=True)
         self.optimizer.load_state_dict(saved.optimizer)
         self.history = saved.history
 
@@ -214,9 +216,15 @@ def _check_fit(model: nn.Module, example: Tensor, classes: int, name: str) -> No
         raise ExperimentError(f'The model "{name}" has no parameters to train.')
 
 
-def _optimizer(net: nn.Module, settings: TrainingTable) -> torch.optim.Optimizer:
+def _optimizer(net: nn.Module, settings: TrainingTable, decays_ranges: bool = False) -> torch.optim.Optimizer:
+    """Weight decay would narrow the input ranges until they clip, so they get a group without it."""
+    ranges = [module.limit for module in net.modules() if isinstance(module, analognn.hardware.InputRange)]
+    groups: list[dict[str, Any]] = [{"params": list(net.parameters())}]
+    if ranges and settings.weight_decay and not decays_ranges:
+        others = [parameter for parameter in net.parameters() if parameter not in set(ranges)]
+        groups = [{"params": others}, {"params": ranges, "weight_decay": 0.0}]
     common: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(net.parameters(), momentum=settings.momentum, **common)
+        return torch.optim.SGD(groups, momentum=settings.momentum, **common)
     kind = torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW
-    return kind(net.parameters(), betas=(settings.momentum, 0.999), **common)
+    return kind(groups, betas=(settings.momentum, 0.999), **common)

@@ -24,28 +24,42 @@ from analognn.graph.introspect import current_host
 class _Subscription(NamedTuple):
     action: Callable[[Any, Any], None]
     argument: Any
-    parameters: tuple[Tensor, ...] | Callable[[], Iterable[Tensor]]  # a layer's, or the way to the whole network's
+    parameters: Callable[[], Iterable[Tensor]]
+    need_gradient: bool  # whether an optimiser must update one of them, or need only hold one
 
 
 _waiting: WeakKeyDictionary[nn.Module, _Subscription] = WeakKeyDictionary()
 _shards: WeakSet[Optimizer] = WeakSet()
+_optimizers: WeakSet[Optimizer] = WeakSet()  # that have made a step
 _suspended = ContextVar("suspended", default=False)
 
 
 def subscribe(
-    module: nn.Module, action: Callable[[Any, Any], None], argument: Any, parameters: tuple[Tensor, ...] | None = None
-) -> None:
-    """Call `action(module, argument)` once, at `hardware.step` or after an optimiser's step.
+    module: nn.Module,
+    action: Callable[[Any, Any], None],
+    argument: Any,
+    updates: Callable[[], Iterable[Tensor]] | None = None,
+) -> bool:
+    """Call `action(module, argument)` once, at `hardware.step` or after an optimiser's step. False if none will come.
 
-    That step must update one of `parameters`. With None, the optimiser need only hold a parameter of the network that
+    That step must update a parameter that `updates` gives. They are looked up only then, as `functional_call` may have
+    put others in their places for now. Without `updates`, the optimiser need only hold a parameter of the network that
     is running. A module has one subscription at a time, which does not keep it alive.
     """
-    if not _suspended.get() and (parameters != () or module not in _waiting):
+    if _suspended.get():
+        return False
+    if updates is not tuple or module not in _waiting:
         _install()
-        if parameters is None and (host := current_host.get()) is not None:
-            _waiting[module] = _Subscription(action, argument, host.parameters)
-        else:
-            _waiting[module] = _Subscription(action, argument, parameters or ())
+        host = current_host.get()
+        parameters = updates or (tuple if host is None else host.parameters)
+        _waiting[module] = _Subscription(action, argument, parameters, updates is not None)
+    return True
+
+
+def is_left_out(parameter: Tensor, others: Iterable[Tensor]) -> bool:
+    """Whether optimisers have stepped some of the `others`, and none has `parameter`."""
+    held = {id(p) for optimizer in _optimizers for group in optimizer.param_groups for p in group["params"]}
+    return id(parameter) not in held and not held.isdisjoint(map(id, others))
 
 
 def fire(is_due: Callable[[nn.Module, _Subscription], bool]) -> None:
@@ -83,14 +97,19 @@ def _before(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _after(optimizer: Optimizer, *_: Any) -> None:
+    _optimizers.add(optimizer)
     if not _waiting or optimizer in _shards:
         return
     held = {id(p): p.grad is not None for group in optimizer.param_groups for p in group["params"]}
     networks: dict[object, bool] = {}
 
     def is_due(_: nn.Module, subscription: _Subscription) -> bool:
-        if not callable(parameters := subscription.parameters):
-            return any(map(held.get, map(id, parameters)))
+        parameters = subscription.parameters
+        if subscription.need_gradient:
+            try:
+                return any(map(held.get, map(id, parameters())))
+            except KeyError:  # the layer has been pruned or reparametrised since it ran
+                return False
         if parameters not in networks:
             networks[parameters] = any(id(parameter) in held for parameter in parameters())
         return networks[parameters]

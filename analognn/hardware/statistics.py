@@ -34,17 +34,22 @@ def peaks(x: Tensor) -> Tensor:
 
 
 def spread(x: Tensor) -> float | Tensor:
-    """The standard deviation of all elements, or 0 where it is not finite or not defined."""
+    return moments(x)[1]
+
+
+def moments(x: Tensor) -> tuple[Any, Any]:
+    """The mean and the standard deviation of all elements. Each is 0 where it is not finite or not defined."""
     count = x.numel()
     if count < 2:
-        return 0.0
+        return 0.0, 0.0
     # Measured from one of the elements, a constant has a spread of exactly 0 and not of a rounding error.
     x = wide(x)
     origin = x.as_strided((), ())
     if (sums := _moment_sums(x, origin)) is None:
-        return (x - origin).std().nan_to_num_(0.0, 0.0)
-    variance = (sums[1] - sums[0] * sums[0] / count) / (count - 1)
-    return math.sqrt(variance) if 0 < variance < math.inf else 0.0
+        std, mean = torch.std_mean(x - origin)
+        return (mean + origin).nan_to_num_(0.0, 0.0, 0.0), std.nan_to_num_(0.0, 0.0)
+    mean_of_all, variance = origin.item() + sums[0] / count, (sums[1] - sums[0] * sums[0] / count) / (count - 1)
+    return mean_of_all if math.isfinite(mean_of_all) else 0.0, math.sqrt(variance) if 0 < variance < math.inf else 0.0
 
 
 def _moments(x: Expr, origin: Expr) -> tuple[Expr, Expr]:
@@ -52,6 +57,17 @@ def _moments(x: Expr, origin: Expr) -> tuple[Expr, Expr]:
 
 
 _moment_sums = Sums(_moments)
+
+
+def typical_size(x: Tensor) -> float | Tensor:
+    """Σx² / Σ|x|, or infinity where that is not defined. Unlike a deviation, it takes no notice of zeros or signs."""
+    x = wide(x)
+    if (sums := _size_sums(x, x.as_strided((), ()))) is None:
+        return (x.square().sum() / x.abs().sum()).nan_to_num_(math.inf, math.inf)
+    return sums[1] / sums[0] if sums[0] > 0 and math.isfinite(sums[1]) else math.inf
+
+
+_size_sums = Sums(lambda x, _: (x.abs(), x * x))
 
 
 def pooled_mean(totals: Tensor, counts: Tensor, ddp: Any) -> tuple[Tensor, Tensor]:

@@ -128,3 +128,9 @@ def test_the_checked_in_files_are_valid(path):
     table = config.read(path)
     experiments = [trial.experiment for trial in grid.read(path).trials] if "grid" in table else [config.resolve(table)]
     assert {experiment.data.name for experiment in experiments} == {table["data"]["name"]}
+
+
+def test_a_file_that_was_written_out_before_train_age_existed_keeps_its_recipe():
+    table = config.resolve({"hardware": {"name": "pcm", "clip_sigma": 2.5}}).table()
+    assert table["hardware"].pop("train_age") == 31_536_000
+    assert config.resolve(table).table()["hardware"]["train_age"] == "off"

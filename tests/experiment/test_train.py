@@ -99,6 +99,26 @@ def test_adamw_differs_from_adam_in_its_decay(study):
     assert losses[0]["test_loss"] != losses[1]["test_loss"]
 
 
+def test_weight_decay_leaves_the_input_ranges_alone(study):
+    text = """
+        analysis = false
+        data = {train_images = 224, test_images = 20}
+        model.hidden = [8]
+        hardware = {name = "pcm", ideal = true, dac_bits = 8}
+        [training]
+        epochs = 1
+        batch_size = 2
+        optimizer = "adamw"
+        lr = 0.001
+        weight_decay = 100.0
+        schedule = "constant"
+    """
+    study.finish(text)
+    # The last 12 steps come after the warm-up. Decay would take a tenth at each, and the optimiser moves it by 0.001.
+    limit, estimate = (study.weights()[f"analog.hardware.fc1.range.{name}"] for name in ("limit", "estimate"))
+    assert abs(limit - estimate) < 0.05 < estimate / 10
+
+
 def test_age_changes_the_test_but_not_the_training(study):
     new = study.finish(tiny(hardware='name = "pcm"'), out="new")
     old = study.finish(tiny(hardware='name = "pcm"\nage = 3e7'), out="old")

@@ -113,7 +113,7 @@ def test_a_computed_weight_is_clipped_on_its_way_to_the_chip():
 def test_the_range_starts_as_the_mean_of_three_sigmas_over_a_hundred_steps(backend):
     layer = nn.Linear(8, 2)
     net, optimizer = ann.convert(layer, DAC, torch.randn(4, 8)), torch.optim.SGD(layer.parameters(), lr=0)
-    batches = [torch.randn(4, 8) * (index + 1) + 5 for index in range(103)]
+    batches = [torch.randn(40, 8) * (index + 1) + 0.1 for index in range(103)]
     with use_backend(backend):
         for x in batches:
             step(net, x, optimizer)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self
 
 from torch import nn
 
@@ -35,12 +37,15 @@ class Crossbar(Description):
         read_noise: Standard deviation of each device's short-term noise at full scale, in the tile's units.
         ir_drop: The wires' resistance, as a multiple of 0.35 Ω between rows.
         train_noise: Standard deviation of the noise on the weights in training, in the tile's units.
-        clip_sigma: After each training step, weights are clipped to this many standard deviations of their layer.
+        clip_sigma: How weights are bounded after each training step. "auto" keeps a step from pushing them past about
+            2.5 standard deviations, and cuts none that were larger already. A number clips all to that many standard
+            deviations of their layer.
         device: What the weights are written to in evaluation, such as `PCM()`.
         drift_compensation: Whether each tile's output is rescaled to the strength that it had when new.
         stuck_off: The share of devices that stay at the lowest conductance.
         stuck_on: The share of devices that stay at the highest.
         learn_range: Whether the optimiser adjusts each layer's input range.
+        train_age: Training prepares for every age up to this many seconds, if the device drifts.
 
     Raises:
         TypeError: A setting is of the wrong type.
@@ -62,12 +67,23 @@ class Crossbar(Description):
     read_noise: float = setting(0.0175, off=0.0, at_least=0)
     ir_drop: float = setting(1.0, off=0.0, at_least=0)
     train_noise: float = setting(0.05, off=0.0, at_least=0)
-    clip_sigma: float | None = setting(2.5, off=None, above=0)
+    clip_sigma: float | Literal["auto"] | None = setting("auto", off=None, above=0)
     device: Device | None = setting(PCM(), off=None)  # noqa: RUF009
     drift_compensation: bool = setting(True, off=False, brings=("device",))
     stuck_off: float = setting(0.0, off=0.0, at_least=0, at_most=1)
     stuck_on: float = setting(0.0, off=0.0, at_least=0, at_most=1)
     learn_range: bool = setting(True, idle=(False,), acts_through=("dac_bits",))
+    train_age: float | None = setting(31_536_000.0, off=None, above=0, brings=("device",))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"train_age": None} | state)  # a chip that was stored without it keeps its recipe
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        earlier = [field.name for field in fields(Crossbar) if field.name != "train_age"]
+        if isinstance(values, Mapping) and all(name in values for name in earlier):  # written out before it existed
+            values = {"train_age": None, **values}
+        return super().from_dict(values)
 
     def check(self) -> None:
         if self.stuck_off + self.stuck_on > 1:

@@ -6,29 +6,34 @@ The recipe of Rasch et al. (Nat. Commun., 2023), with the constants that aihwkit
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
 
-from analognn._torch_private import MODULE_INTERNALS, active_ddp, direct_apply, in_backward, is_plain_eager
+from analognn._torch_private import MODULE_INTERNALS, active_ddp, direct_apply, in_backward, is_plain_eager, is_wrapped
 from analognn.graph import Product
+from analognn.graph.introspect import current_host, display, warn
 from analognn.hardware import after_step
 from analognn.hardware.crossbar.part import Part
 from analognn.hardware.functorch_support import on_plain_tensors
-from analognn.hardware.statistics import TINY, in_training, pooled_mean, spread, wide
+from analognn.hardware.statistics import TINY, in_training, moments, pooled_mean, wide
 from analognn.kernels.ir.expr import Expr, where
 from analognn.kernels.reductions import Sums
+from analognn.kernels.runtime.sparse import dense
 
 START = 3.0
 WARM_UP_STEPS, WARM_UP_SIGMAS = 100, 3.0
+OFF_CENTRE = 0.5  # a mean of more than this many deviations is added to the warm-up's range
+PATIENCE = 5  # steps after which a second optimiser would have shown itself
 DECAY, DECAY_BELOW = 0.001, 0.05  # the pull towards a narrower range, while under this share of inputs is clipped
 QUANTILE = 0.99995
 _FITS_ANY_DTYPE = 65504.0  # `new_full` raises where a product would overflow to infinity
 KEPT = 2**16  # values that calibration holds: enough for an exact quantile of 1.3e9 inputs
-_KEPT = MODULE_INTERNALS | {"training", "_steps", "_largest"}
+_KEPT = MODULE_INTERNALS | {"training", "_steps", "_largest", "_written", "_waited", "_first_weights"}
 
 
 class InputRange(Part):
@@ -56,6 +61,9 @@ class InputRange(Part):
     estimate: Tensor
     batches: Tensor
     steps: Tensor
+    _written: Tensor | None = None  # what the warm-up last put in `limit`
+    _waited = 0  # calls without a step while the range is unset, and then steps while it is learned
+    _first_weights: Tensor | None = None  # their sum, when it began to wait
 
     def __init__(self, chip: Any) -> None:
         super().__init__(chip)
@@ -85,9 +93,12 @@ class InputRange(Part):
         """The range for this call, without a gradient. It broadcasts against both the input and the result."""
         if not self.training:
             self._steps = int(self.steps)  # weight averaging writes to buffers directly
-        elif self._steps < WARM_UP_STEPS and not in_backward():  # where checkpointing repeats a forward
-            self._observe(x.detach(), product.sources)
-        if self._steps:
+        elif self._steps < WARM_UP_STEPS:
+            if not in_backward():  # where checkpointing repeats a forward
+                self._observe(x.detach(), product)
+        elif self.learns and self._waited < PATIENCE and (host := current_host.get()) is not None:
+            after_step.subscribe(self, InputRange._check_optimiser, (host.parameters, host.said))
+        if self._steps or self._was_copied_in():
             limit = wide(self.limit.detach())
             # On the CPU, a look at the value costs less than two tiny operations.
             return limit if limit.is_cpu and is_plain_eager() and limit.item() >= TINY else limit.abs().clamp_min_(TINY)
@@ -129,38 +140,88 @@ class InputRange(Part):
             with torch.no_grad():
                 self.limit.fill_(value)
             self._count(WARM_UP_STEPS)
-            after_step.cancel(self)
 
     def calibrate_on(self, x: Tensor) -> None:
         assert self._largest is not None
         self._largest.add(x)
 
+    def _was_copied_in(self) -> bool:
+        """An EMA or a target network is given another's parameters, and never makes a step of its own."""
+        is_trained = self.training and torch.is_grad_enabled()
+        return not is_trained and is_plain_eager() and not self.limit.is_meta and self.limit.item() != START
+
     @on_plain_tensors("a crossbar cannot learn its input range. Calibrate the network first.")
-    def _observe(self, x: Tensor, sources: tuple[Tensor, ...]) -> None:
-        std = spread(x)
+    def _observe(self, x: Tensor, product: Product) -> None:
+        mean, std = moments(x)
         estimate, batches = self.estimate, self.batches
-        if isinstance(std, Tensor):
-            counts = std > 0
-            estimate += (WARM_UP_SIGMAS * std - estimate) * (counts / batches.add_(counts).clamp_min(1))
-        elif std:
-            mean, count = estimate.item(), batches.item() + 1
-            estimate.fill_(mean + (WARM_UP_SIGMAS * std - mean) / count)
-            batches.fill_(count)
-        after_step.subscribe(self, InputRange._warm_up, active_ddp(), (*sources, self.limit))
+        size = WARM_UP_SIGMAS * std + abs(mean) * (abs(mean) > OFF_CENTRE * std)
+        # A constant batch, such as a dummy, counts only until there is another.
+        if isinstance(size, Tensor):
+            counts = (std > 0) | ((size > 0) & (batches == 0))
+            estimate += (size - estimate) * (counts / batches.add_(std > 0).clamp_min(1))
+        elif size:
+            earlier, count = estimate.item(), batches.item() + 1
+            if std or count == 1:
+                estimate.fill_(earlier + (size - earlier) / count)
+                batches.fill_(count if std else 0)
+        updates = None if current_host.get() else partial(getattr, product, "sources")  # for a layer on its own
+        if after_step.subscribe(self, InputRange._warm_up, active_ddp(), updates) and not self._steps:
+            self._wait_for_a_step(product)
+
+    def _wait_for_a_step(self, product: Product) -> None:
+        """Many calls are no sign of training by themselves, as in a recurrent layer. Weights that change are."""
+        self._waited += 1
+        if self._waited % WARM_UP_STEPS != 1 or (host := current_host.get()) is None or "unset" in host.said:
+            return
+        if is_wrapped(weight := product.sources[0]) or not isinstance(weight, nn.Parameter):
+            return
+        first, self._first_weights = self._first_weights, dense(weight.detach()).abs().sum()
+        if first is not None and self.chip.dac_bits and float(first) != float(self._first_weights):
+            host.said.add("unset")
+            warn(
+                f'The weights of "{display(product.name)}" are being trained, but no optimiser that holds them has '
+                "made a step, so its input range is still unset and each input is scaled to fit. Call "
+                "ann.hardware.step(net) after each update, or after copying master weights back."
+            )
 
     def _warm_up(self, ddp: Any) -> None:
         for each in [self] if ddp is None else _agree(ddp):
+            steps = each._steps + 1
+            if steps == WARM_UP_STEPS and each._is_overwritten():
+                # Its master copy would undo the warm-up for good. So that goes on, over the last batches.
+                steps = each._steps
+                each.batches.clamp_(max=WARM_UP_STEPS)
             each.limit.copy_(each.estimate)
-            each._count(each._steps + 1)
-            after_step.cancel(each)
+            each._count(steps)
+            each._written = each.limit.detach().clone() if steps == WARM_UP_STEPS - 1 else None
+
+    def _is_overwritten(self) -> bool:
+        """The warm-up's gradient is zero, so only a copy that was taken before it can have moved `limit` back."""
+        return self._written is not None and abs(self.limit.item() - START) < abs(self._written.item() - START) / 4
+
+    def _check_optimiser(self, network: tuple[Callable[[], Iterable[Tensor]], set[str]]) -> None:
+        (parameters, said), self._waited = network, self._waited + 1
+        if (
+            self._waited == PATIENCE
+            and self.limit.grad is not None
+            and "left out" not in said
+            and after_step.is_left_out(self.limit, parameters())
+        ):
+            said.add("left out")
+            warn(
+                "The optimiser does not hold the crossbars' input ranges, so they stay as they are and are not "
+                "learned. Give it net.parameters(), and not those of the model; or pass learn_range=False."
+            )
 
     def _count(self, steps: int) -> None:
-        self._steps = steps
+        self._steps, self._waited = steps, 0
         self.steps.fill_(steps)
+        after_step.cancel(self)
 
     def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
         super()._load_from_state_dict(*arguments, **keywords)
-        self._steps = int(self.steps)
+        self._steps, self._waited, self._first_weights = int(self.steps), 0, None
+        self._written = self.estimate.clone()
         after_step.cancel(self)
 
 

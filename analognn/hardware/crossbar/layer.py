@@ -18,16 +18,18 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from analognn._torch_private import outside_transforms, unwrapped
 from analognn.graph import Product
-from analognn.graph.introspect import ChipPoint
+from analognn.graph.introspect import ChipPoint, current_host, display, warn
 from analognn.hardware import after_step
 from analognn.hardware.analog_product import analog_product
+from analognn.hardware.crossbar.ageing import Aged, ages_to_train_for
 from analognn.hardware.crossbar.array import CrossbarArray
 from analognn.hardware.crossbar.effects import Normalize, Rescale
 from analognn.hardware.crossbar.mapping import WeightMapping
 from analognn.hardware.crossbar.programming import program_tiles
 from analognn.hardware.crossbar.read_out import ReadOut
-from analognn.hardware.crossbar.update_rule import UpdateRule
+from analognn.hardware.crossbar.update_rule import RELEASED_SIGMAS, UpdateRule, clip, harm_of_clipping
 from analognn.hardware.layer import ProgrammedLayer
 from analognn.hardware.tiles import Tiles, cut
 from analognn.kernels import Chain, Elementwise, StraightThrough, straight_through
@@ -41,13 +43,14 @@ if TYPE_CHECKING:
 
 
 class CrossbarLayer(ProgrammedLayer["Crossbar"]):
-    """Passes a call from part to part. It holds no physics of its own but the noise on the weights in training.
+    """Passes a call from part to part. Its own physics is only the weights' noise and drift in training.
 
     The parts' effects are gathered in three chains, `inputs`, `weights` and `outputs`, each of which is one kernel.
     A chain with nothing to do is None.
     """
 
     saved: ClassVar[dict[str, torch.dtype]] = ProgrammedLayer.saved | {"trained": torch.bool}
+    _steps = 0
 
     def __init__(self, hardware: Crossbar, product: Product) -> None:
         super().__init__(hardware, product)
@@ -75,6 +78,8 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         self._has_devices = (
             bool(chip.device or chip.stuck_off or chip.stuck_on) or type(self.mapping) is not WeightMapping
         )
+        self._ages = ages_to_train_for(chip.device, chip.train_age)
+        self.draws_noise = bool(self._ages)
         self._updates = chip.clip_sigma is not None or type(self.update_rule) is not UpdateRule
         self.train(self.training)
 
@@ -103,9 +108,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
             input_range.calibrate_on(x)
             return product(x, matrix, bias)
         if self.training and self._updates:
-            # Without gradients, only `hardware.step` can say that the weights have changed.
-            updated_by = product.sources if torch.is_grad_enabled() else ()
-            after_step.subscribe(self, CrossbarLayer._after_step, product, updated_by)
+            self._expect_step(product)
         tiles = Tiles(product, cut(matrix.shape[1], self.hardware.rows))
         matrix, held, scales = self._weights(matrix, tiles)
         product.report(held, bias)
@@ -119,8 +122,36 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         return total
 
     def _updated(self, matrix: Tensor) -> tuple[Tensor]:
-        self.update_rule.after_step(updated := matrix.detach().clone())
+        updated = matrix.detach().clone()
+        if self._only_limits_growth:  # it was trained under a number, and its checkpoint relies on the clipping
+            clip(updated, RELEASED_SIGMAS)
+        else:
+            self.update_rule.after_step(updated)
         return (updated,)
+
+    @property
+    def _only_limits_growth(self) -> bool:
+        return self.hardware.clip_sigma == "auto" and type(self.update_rule) is UpdateRule
+
+    def _expect_step(self, product: Product) -> None:
+        host = current_host.get()
+        # Without gradients, only `hardware.step` can say that the weights have changed.
+        wants_gradients = torch.is_grad_enabled() or (host is not None and host.wants_gradients)
+        sources = partial(getattr, product, "sources") if wants_gradients else tuple
+        if after_step.subscribe(self, CrossbarLayer._after_step, (product, host and host.said), updates=sources):
+            self.made_once("before the step", partial(self._before_step, product))
+
+    def _before_step(self, product: Product) -> tuple[()]:
+        if (parameter := product.parameter) is not None:
+            with outside_transforms():
+                self.update_rule.before_step(product.storage.view(dense(unwrapped(parameter).detach())))
+        return ()
+
+    def _age_in_training(self) -> Aged | None:
+        """All layers of a call are of one age, which follows from the call's key."""
+        if not (self.training and self._ages) or (host := current_host.get()) is None:
+            return None
+        return self._ages[host.shared_key("age") % len(self._ages)]
 
     def _weights(self, matrix: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
         """What gets the weights' gradient, the weights that the chip holds in this call, and their scales."""
@@ -129,12 +160,23 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
             (scales,) = self.made_once("scales", lambda: (self.mapping.scales(held, tiles),))
         else:
             held, scales = self.programmed(held, tiles.product)
+        noise_scales = scales
+        if (aged := self._age_in_training()) is not None:
+            # Drift weakens the weights beside the tile's bound and noises. Compensation then magnifies all alike.
+            if self.hardware.drift_compensation:
+                noise_scales, scales = scales * aged.error, scales / aged.strength
+            else:
+                (matrix,) = self.made_once("drifted", partial(_scaled, matrix, aged.strength))
+                held, noise_scales = matrix.detach(), scales * (aged.error * aged.strength)
         # Unequal tiles draw their noise in two groups, which cannot share a kernel with a splice.
         if noise is not None and not (site.is_open and tiles.sizes[0] == tiles.sizes[-1]):
-            (held,), noise = self.made_once("noisy", partial(_noisy, noise, held, scales, tiles)), None
+            (held,), noise = self.made_once("noisy", partial(_noisy, noise, held, noise_scales, tiles)), None
         if site.is_open:
             (unit,) = self.made_once("unit", partial(_unit_of_each_weight, scales, tiles))
-            matrix = site(straight_through_shared(held, matrix), unit, noise, None, unit=unit)
+            (size,) = (
+                (unit,) if aged is None else self.made_once("size", partial(_unit_of_each_weight, noise_scales, tiles))
+            )
+            matrix = site(straight_through_shared(held, matrix), unit, noise, None, unit=size)
             held = matrix.detach()
         return matrix, held, scales
 
@@ -174,13 +216,27 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         sums = site(sums, unit, None, None)
         return sums if total is None else sums + total.to(sums.dtype)
 
-    def _after_step(self, product: Product) -> None:
+    def _after_step(self, pending: tuple[Product, set[str] | None]) -> None:
+        product, said = pending
         if (parameter := product.parameter) is None:
-            self.trained = True  # it cannot be written, so from now on the rule acts on its way to the chip
+            # It cannot be written, so from now on the rule acts on its way to the chip.
+            self.trained = self.trained or not self._only_limits_growth
         elif parameter.requires_grad:
-            self.update_rule.after_step(product.storage.view(weight := dense(parameter)))
+            self._warn_of_harm(view := product.storage.view(weight := dense(parameter)), said)
+            self.update_rule.after_step(view)
             if weight is not parameter:
                 parameter.copy_(in_layout_of(parameter, weight))
+
+    def _warn_of_harm(self, weight: Tensor, said: set[str] | None) -> None:
+        sigmas, self._steps = self.hardware.clip_sigma, self._steps + 1
+        # Looking makes a GPU wait, and weights that suit clipping seldom stop suiting it.
+        is_due = self._steps % 1000 == 1 and said is not None and "clipping" not in said and not weight.is_meta
+        if is_due and isinstance(sigmas, float) and (harm := harm_of_clipping(weight, sigmas)):
+            said.add("clipping")  # type: ignore[union-attr]
+            warn(
+                f'In "{display(self.name)}", clip_sigma={sigmas:g} {harm}. The weights are shared with the source, so '
+                'your digital model changes too. For pretrained, sparse or one-signed weights, use clip_sigma="auto".'
+            )
 
     def realise(self, matrix: Tensor, product: Product) -> tuple[Tensor, Tensor]:
         return program_tiles(self, matrix, Tiles(product, cut(matrix.shape[1], self.hardware.rows)))
@@ -226,6 +282,10 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
 
 def _in_tile_units(kind: type[Chain], effects: Sequence[nn.Module]) -> Chain | None:
     return kind(Normalize(), *effects, Rescale()) if effects else None
+
+
+def _scaled(matrix: Tensor, factor: float) -> tuple[Tensor]:
+    return (matrix * factor,)
 
 
 def _unit_of_each_weight(scales: Tensor, tiles: Tiles) -> tuple[Tensor]:

@@ -8,11 +8,18 @@ import torch
 from torch import Tensor
 
 from analognn.hardware.crossbar.part import Part
-from analognn.hardware.statistics import spread
+from analognn.hardware.statistics import peaks, spread, typical_size
+
+RELEASED_SIGMAS = 2.5
+# "auto" bounds weights at this many times their typical size, which for a normal distribution is 2.5 deviations.
+AUTO_BOUND = RELEASED_SIGMAS * math.sqrt(2 / math.pi)
+OUTLIER = 2.0  # a row whose largest weight is this many times the bound was meant to be so, and is left free
 
 
 class UpdateRule(Part):
-    """Clips a layer's weights to `clip_sigma` standard deviations after each training step.
+    """Clips a layer's weights after each training step, as `clip_sigma` says.
+
+    A tile's largest weight sets its scale, so a few large ones would leave the rest in the noise.
 
     It is a part of a crossbar. To change it, subclass it, and return that from `Crossbar.build_update_rule`.
 
@@ -30,13 +37,49 @@ class UpdateRule(Part):
         >>> y = ann.convert(model, Chip(), x)(x)
     """
 
+    _peaks: Tensor | None = None  # of each row, before the step
+
+    def before_step(self, weight: Tensor) -> None:
+        """Look at the layer's weights in a training call, before an optimiser has updated them."""
+        if self.chip.clip_sigma == "auto" and weight.numel():
+            now, earlier = peaks(weight.flatten(1)), self._peaks
+            is_alike = earlier is not None and (earlier.shape, earlier.device) == (now.shape, now.device)
+            self._peaks = torch.maximum(earlier, now) if earlier is not None and is_alike else now
+
     def after_step(self, weight: Tensor) -> None:
         """Change the layer's weights in place, after an optimiser has updated them."""
-        if (sigmas := self.chip.clip_sigma) is None:
+        if (sigmas := self.chip.clip_sigma) == "auto":
+            self._limit_growth(weight)
+        elif sigmas is not None:
+            clip(weight, sigmas)
+
+    def _limit_growth(self, weight: Tensor) -> None:
+        """It only ever takes back part of the step: no row is cut below the largest weight that it had before."""
+        before, self._peaks = self._peaks, None
+        if before is None or before.device != weight.device:
             return
-        # A weight with no spread, such as a constant start, is left alone: clipping would erase it.
-        if isinstance(std := spread(weight), Tensor):
-            bound = torch.where(std > 0, sigmas * std, math.inf).to(weight.dtype)
-            weight.clamp_(-bound, bound)
-        elif 0 < (size := sigmas * std) < torch.finfo(weight.dtype).max:
-            weight.clamp_(-size, size)
+        bound = AUTO_BOUND * typical_size(weight)
+        limits = before.clamp_min(bound).masked_fill_(before > OUTLIER * bound, math.inf)
+        limits = limits.to(weight.dtype).view(-1, *[1] * (weight.ndim - 1))
+        weight.clamp_(-limits, limits)
+
+
+def clip(weight: Tensor, sigmas: float) -> None:
+    # A weight with no spread, such as a constant start, is left alone: clipping would erase it.
+    if isinstance(std := spread(weight), Tensor):
+        bound = torch.where(std > 0, sigmas * std, math.inf).to(weight.dtype)
+        weight.clamp_(-bound, bound)
+    elif 0 < (size := sigmas * std) < torch.finfo(weight.dtype).max:
+        weight.clamp_(-size, size)
+
+
+def harm_of_clipping(weight: Tensor, sigmas: float) -> str | None:
+    """What a clip would do, if that is much more than it does to a normal distribution."""
+    clip(clipped := weight.float().clone(), sigmas)
+    share = float((clipped != weight).float().mean())
+    energy = 1 - float(clipped.square().sum() / weight.float().square().sum())
+    normal_share = math.erfc(sigmas / math.sqrt(2))
+    normal_energy = (1 - sigmas**2) * normal_share + sigmas * math.sqrt(2 / math.pi) * math.exp(-(sigmas**2) / 2)
+    if share > max(0.1, 2 * normal_share) or energy > max(0.25, 2 * normal_energy):
+        return f"cuts {share:.0%} of its weights and {energy:.0%} of their sum of squares"
+    return None
