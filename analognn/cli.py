@@ -89,6 +89,9 @@ def train(
     seed: Annotated[int | None, Option(metavar="N", min=0, help="Default: 0.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: a new one in ./runs.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue from the last checkpoint, if there is one.")] = False,
+    start_from: Annotated[
+        str | None, Option(metavar="PATH", help="Digital weights to start from: a run's folder or a state dict.")
+    ] = None,
 ) -> None:
     """Train a classifier on simulated hardware, and print its test accuracy."""
     with _plain_errors():
@@ -106,6 +109,7 @@ def train(
             "model.name": model,
             "hardware.name": hardware,
             "training.epochs": epochs,
+            "training.start_from": start_from,
             "seed": seed,
         }
         table = {} if file is None else config.anchor(config.read(file), file.parent)
@@ -117,9 +121,9 @@ def train(
         experiment = config.resolve(table)
         if dropped:
             _say(f"Not used, because they do not apply to {hardware}: {', '.join(dropped)}.")
-        from analognn.experiment.run import run
+        from analognn.experiment.run import run, to_resume
 
-        run(experiment, out, resume=resume, say=_say)
+        run(to_resume(table, out) if resume else experiment, out, resume=resume, say=_say)
 
 
 @app.command()

@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from analognn.experiment.checkpoint import load_run
     from analognn.experiment.data.load import load_data
     from analognn.experiment.errors import ExperimentError
-    from analognn.experiment.loop import evaluate, fit
+    from analognn.experiment.fitting import fit
+    from analognn.experiment.loop import evaluate
     from analognn.experiment.models import build_model
     from analognn.experiment.outputs.report import write_report
 
@@ -17,7 +18,7 @@ _HOMES = {
     "ExperimentError": "errors",
     "build_model": "models",
     "evaluate": "loop",
-    "fit": "loop",
+    "fit": "fitting",
     "load_data": "data.load",
     "load_run": "checkpoint",
     "write_report": "outputs.report",

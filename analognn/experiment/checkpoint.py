@@ -29,6 +29,7 @@ class Checkpoint:
     history: list[dict[str, float]]
     network: dict[str, Tensor]
     optimizer: dict[str, Any]
+    teacher: dict[str, Tensor] | None = None  # the digital weights that distillation learns from
 
     def save(self, folder: Path) -> None:
         # Through memory, because torch reports a full disk as an obscure fault of its zip writer.
@@ -61,9 +62,9 @@ def load(path: Path) -> Checkpoint:
             f"{path} has format {saved['format']}, and this release of analognn reads up to {FORMAT}. Upgrade analognn."
         )
     names = [field.name for field in fields(Checkpoint)]
-    if missing := [name for name in names if name not in saved]:
+    if missing := [name for name in names if name not in saved and name != "teacher"]:
         raise _damaged(path, f'it lacks "{missing[0]}"')
-    return Checkpoint(**{name: saved[name] for name in names})
+    return Checkpoint(**{name: saved[name] for name in names if name in saved})
 
 
 def _damaged(path: Path, reason: str) -> ExperimentError:
@@ -113,6 +114,6 @@ def load_run(path: str | os.PathLike[str], *, trust_model: bool = False) -> nn.M
         raise ExperimentError(f'Loading {path} would import and call "{name}". If you trust it, pass trust_model=True.')
     with torch.random.fork_rng(devices=[]):
         model = build_model(name, shape, len(saved.data["classes"]), **experiment.model.model_extra or {})
-        net = chips.convert(model.eval(), experiment.hardware, torch.zeros(2, *shape), experiment.seed)
+        net = chips.convert(model.eval(), experiment.hardware, torch.zeros(2, *shape), experiment.seed, quiet=True)
     restore(net, saved.network)
     return net.eval()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from analognn.experiment.config import HardwareTable
 
 _CLASSES = {"signal-chain": "SignalChain", "pcm": "Crossbar", "reram": "Crossbar", "mzi": "MZIMesh", "ring": "RingBank"}
+_DAY = 86_400.0
 _DEVICES = {"pcm": "PCM", "reram": "ReRAM"}
 
 
@@ -53,12 +55,17 @@ def describe(table: HardwareTable) -> Any:
         raise ExperimentError(f"[hardware] {message}") from error
 
 
-def convert(model: nn.Module, table: HardwareTable, example: Tensor, seed: int) -> nn.Module:
-    """`model` on the table's hardware. Each seed gets its own chip."""
+def convert(model: nn.Module, table: HardwareTable, example: Tensor, seed: int, *, quiet: bool = False) -> nn.Module:
+    """`model` on the table's hardware. Each seed gets its own chip. `quiet` is for weights that will be replaced."""
+    from analognn.graph.introspect import LOST_WEIGHTS
+
     if table.name == "digital":
         return model
     try:
-        net = analognn.convert(model, describe(table), example, only=table.only, skip=table.skip or None)
+        with warnings.catch_warnings():
+            if quiet:
+                warnings.filterwarnings("ignore", LOST_WEIGHTS)
+            net = analognn.convert(model, describe(table), example, only=table.only, skip=table.skip or None)
     except analognn.GraphError as error:
         raise ExperimentError(f"[hardware] {error}") from error
     program(net, table, seed)
@@ -76,6 +83,31 @@ def set_age(net: nn.Module, table: HardwareTable) -> None:
             analognn.hardware.drift(net, table.age)
         except ValueError as error:
             raise ExperimentError(f"hardware.age = {table.age:g}: {error}") from error
+
+
+def ages_to_test(table: HardwareTable, asked: list[float] | None) -> list[float] | None:
+    """None for a chip that does not age."""
+    device = getattr(describe(table), "device", None) if table.name in _DEVICES else None
+    if device is None or not device.ages:
+        return None
+    if asked is not None:
+        for age in asked:
+            try:
+                device.check_age(age)
+            except ValueError as error:
+                raise ExperimentError(f"evaluation.ages has {age:g}: {error}") from error
+        return sorted(set(asked))
+    oldest = next((age for age in (365 * _DAY, 2 * _DAY) if device.covers(age)), device.earliest_age)
+    usual = (device.earliest_age, _DAY, oldest, *([] if table.age is None else [table.age]))
+    return sorted({float(age) for age in usual if device.covers(age)})
+
+
+def with_fixed_recipe(table: HardwareTable) -> HardwareTable:
+    """A crossbar's settings for training, where they are not given, are a plain clip and no thought of drift."""
+    given = table.model_extra or {}
+    if table.name not in _DEVICES or given.get("ideal") is True:
+        return table
+    return table.model_copy(update={"clip_sigma": 2.5, "train_age": "off"} | given)
 
 
 def portable_settings(name: str) -> set[str]:

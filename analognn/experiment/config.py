@@ -14,9 +14,14 @@ from analognn._wording import closest, suggest
 from analognn.experiment import chips, tomlfile
 from analognn.experiment.errors import ExperimentError
 from analognn.experiment.names import DATA_SETS, MODELS
+from analognn.experiment.recipe.choice import SETTINGS, Choice, Recipe, choose
 
 # These say where and how closely a run is watched, not what it computes, so they may change when it resumes.
-_INCIDENTAL = ("data.dir", "training.device", "analysis")
+# The recipe's name only says how settings were chosen, and those are all written out.
+_INCIDENTAL = ("data.dir", "training.device", "analysis", "evaluation.chips", "evaluation.ages", "training.recipe")
+# A run's experiment.toml in format 1 has just these under [training]. It goes on with the recipe of its time.
+_BEFORE_RECIPES = {"epochs", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "schedule"}
+_BEFORE_RECIPES |= {"hardware_aware", "device"}
 NAMED_TABLES = ("data", "model", "hardware")
 
 
@@ -71,6 +76,22 @@ class TrainingTable(_Table):
     schedule: Annotated[str, one_of("cosine", "constant")] = "cosine"
     hardware_aware: bool = True
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    recipe: Annotated[str, one_of("auto", "fixed")] = "auto"
+    start_from: str | None = Field(default=None, min_length=1)
+    # `Recipe` has the defaults and the limits of these, and `resolve` fills them in.
+    digital_epochs: int | None = None
+    lr_factor: float | None = None
+    warmup: float | None = None
+    logit_scale: float | None = None
+    soft_clamps: bool | None = None
+    initial_rms: float | None = None
+    distillation: float | None = None
+    distillation_temperature: float | None = None
+
+
+class EvaluationTable(_Table):
+    chips: Annotated[int, within(at_least=0, at_most=10_000)] = 5
+    ages: list[Annotated[float, Field(ge=0)]] | None = Field(default=None, min_length=1, max_length=1000)
 
 
 class Experiment(_Table):
@@ -80,25 +101,36 @@ class Experiment(_Table):
     model: ModelTable = Field(default_factory=ModelTable)
     hardware: HardwareTable = Field(default_factory=HardwareTable)
     training: TrainingTable = Field(default_factory=TrainingTable)
+    evaluation: EvaluationTable = Field(default_factory=EvaluationTable)
 
     @model_validator(mode="after")
-    def _fill_recipe(self) -> Self:
-        recipe: dict[str, float] = {}
+    def _fill_defaults(self) -> Self:
+        usual: dict[str, float] = {}
         if self.data.name == "digits":  # 1,438 images would give a dozen steps an epoch
-            recipe |= {"epochs": 30, "batch_size": 32}
+            usual |= {"epochs": 30, "batch_size": 32}
         elif self.model.name != "mlp":
-            recipe |= {"batch_size": 64}
+            usual |= {"batch_size": 64}
         if self.training.optimizer == "sgd":
-            recipe |= {"lr": 0.05}
+            usual |= {"lr": 0.05}
         elif self.model.name in ("cnn9", "resnet18"):
-            recipe |= {"lr": 1e-3}
-        for key in recipe.keys() - self.training.model_fields_set:
-            setattr(self.training, key, recipe[key])
+            usual |= {"lr": 1e-3}
+        for key in usual.keys() - self.training.model_fields_set:
+            setattr(self.training, key, usual[key])
         return self
 
     def table(self) -> dict[str, Any]:
         """Plain values, which `resolve` takes back."""
         return self.model_dump(exclude_none=True)
+
+    def recipe(self) -> Recipe:
+        return Recipe(**{name: value for name in SETTINGS if (value := getattr(self.training, name)) is not None})
+
+    def choices(self, *, may_raise_rate: bool = True) -> dict[str, Choice]:
+        """What `recipe = "auto"` chooses for this hardware."""
+        training = self.training
+        if training.recipe != "auto" or not training.hardware_aware or self.hardware.name == "digital":
+            return {}
+        return choose([chips.describe(self.hardware)], may_raise_rate=may_raise_rate and training.optimizer != "sgd")
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key."""
@@ -115,15 +147,15 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def anchor(table: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Make the data's paths absolute, taking relative ones from `folder`."""
-    table, data = dict(table), table.get("data")
-    for key in ("dir", "name") if isinstance(data, Mapping) else ():
-        text = table["data"].get(key)
+    """Make the paths absolute, taking relative ones from `folder`."""
+    table = dict(table)
+    for section, key in ("data", "dir"), ("data", "name"), ("training", "start_from"):
+        text = table[section].get(key) if isinstance(table.get(section), Mapping) else None
         if not isinstance(text, str) or not text or (key == "name" and text in DATA_SETS):
             continue
         paths = [(folder / os.path.expanduser(form)).resolve() for form in (text, text.replace("\\", "/"))]
-        if found := next(filter(Path.exists, paths), paths[1] if key == "dir" else None):
-            table = tomlfile.put(table, {f"data.{key}": str(found)})
+        if found := next(filter(Path.exists, paths), None if key == "name" else paths[1]):
+            table = tomlfile.put(table, {f"{section}.{key}": str(found)})
     return table
 
 
@@ -152,8 +184,36 @@ def resolve(table: Mapping[str, Any]) -> Experiment:
         for key in getattr(experiment, section).model_extra if ours else ():
             if key in (*TrainingTable.model_fields, "seed", "analysis") and key != "device":
                 raise ExperimentError(f'The key "{section}.{key}" is unknown. {_nearest_key(key)}')
+    given = table.get("training", {})
+    if given.keys() == _BEFORE_RECIPES:
+        experiment.training.recipe = "fixed"
+    if experiment.training.recipe == "fixed":
+        experiment.hardware = chips.with_fixed_recipe(experiment.hardware)
     experiment.hardware = chips.resolve(experiment.hardware)
+    _write_out_recipe(experiment, given)
+    if chips.ages_to_test(experiment.hardware, experiment.evaluation.ages) is None and experiment.evaluation.ages:
+        raise ExperimentError(
+            f'evaluation.ages has no effect, since nothing ages on this "{experiment.hardware.name}". '
+            'Remove it, or name hardware such as "pcm".'
+        )
     return experiment
+
+
+def resolve_as_fixed(table: Mapping[str, Any]) -> Experiment:
+    """What `table` meant before recipes were chosen. One that names its recipe means what it says."""
+    return resolve({**table, "training": {"recipe": "fixed", **table.get("training", {})}})
+
+
+def _write_out_recipe(experiment: Experiment, given: Mapping[str, Any]) -> None:
+    training = experiment.training
+    chosen = {name: one.value for name, one in experiment.choices(may_raise_rate="lr" not in given).items()}
+    for name, value in (SETTINGS | chosen).items():
+        if getattr(training, name) is None:
+            setattr(training, name, value)
+    try:
+        experiment.recipe().check_course(training.epochs, training.start_from is not None)
+    except ValueError as error:
+        raise ExperimentError(f"[training] {error}") from error
 
 
 def _explain(error: Mapping[str, Any]) -> str:

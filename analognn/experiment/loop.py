@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -11,13 +10,14 @@ from dataclasses import astuple, dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from tqdm.auto import tqdm
 
-from analognn.experiment.data.split import Data, Split
+from analognn.experiment.data.split import Split
 from analognn.experiment.errors import RunStopped
 from analognn.hardware.control import evaluating
 
 Score = tuple[Tensor, Tensor, int]  # a batch's mean loss and its correct images, still on the device, and its size
+# From logits, images and labels: the loss to minimise, and the one to report.
+Objective = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 _UNREAD_STEPS = 100  # on a GPU, where reading a loss makes the host wait
 
 
@@ -53,44 +53,6 @@ class Tally:
         return self.correct / self.images
 
 
-def fit(
-    net: nn.Module, data: Data, epochs: int = 10, *, lr: float = 2e-3, batch_size: int = 128, progress: bool = True
-) -> list[float]:
-    """Train a classifier in place, with Adam, cross-entropy and a learning rate that falls along a cosine.
-
-    Args:
-        net: Any module that gives a score for each class, converted or not. Batches are moved to its device, and it is
-            left in training mode.
-        data: A data set from `load_data`. Only its training images are used.
-        epochs: The number of passes through those images.
-        lr: The learning rate of the first step.
-        batch_size: The number of images in one step.
-        progress: Show a progress bar, if there is a terminal.
-
-    Returns:
-        The mean training loss of each epoch.
-
-    Raises:
-        RuntimeError: The loss turned NaN or infinite.
-
-    Example:
-        >>> data = ann.experiment.load_data("digits")
-        >>> model = ann.experiment.build_model("mlp", data.shape, hidden=[32])
-        >>> first, second = ann.experiment.fit(model, data, epochs=2, progress=False)
-        >>> second < first
-        True
-    """
-    optimizer = torch.optim.Adam(net.parameters(), lr=lr)
-    steps = len(cut(torch.arange(len(data.train)), batch_size))
-    rates = (lr * cosine(step / (epochs * steps)) for step in itertools.count())
-    losses = []
-    for epoch in range(epochs):
-        order = cut(torch.randperm(len(data.train)), batch_size)
-        bar = tqdm(order, desc=f"epoch {epoch + 1}/{epochs}", leave=False, disable=None if progress else True)
-        losses.append(train_epoch(net, ((*data.train[rows], 1.0) for rows in bar), optimizer, rates).loss)
-    return losses
-
-
 def evaluate(net: nn.Module, split: Split, batch_size: int = 128) -> float:
     """Measure a classifier's accuracy, in evaluation mode and without gradients.
 
@@ -117,6 +79,10 @@ def cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
 
 
+def cross_entropy(logits: Tensor, x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return (loss := F.cross_entropy(logits, labels)), loss
+
+
 def cut(order: Tensor, batch_size: int, least: int = 2) -> list[Tensor]:
     """Cut into batches. A last one of under `least` images, which batch norm would refuse, joins the one before."""
     batches = list(order.split(batch_size))
@@ -131,6 +97,7 @@ def train_epoch(
     optimizer: torch.optim.Optimizer,
     rates: Iterator[float],
     all_finite: Callable[[float], bool] = math.isfinite,
+    objective: Objective = cross_entropy,
 ) -> Tally:
     """One optimiser step, at the next of `rates`, for each batch of images, labels and the weight of its loss."""
     net.train()
@@ -149,9 +116,9 @@ def train_epoch(
             group["lr"] = rate
         optimizer.zero_grad()
         logits = net(x)
-        loss = F.cross_entropy(logits, y)
+        loss, reported = objective(logits, x, y)
         (loss if weight == 1 else loss * weight).backward()
-        scores.append(_score(logits, y, loss))
+        scores.append(_score(logits, y, reported))
         if step % _steps_between_reads(device) == 0:
             check()
         optimizer.step()
@@ -171,12 +138,12 @@ def _score(logits: Tensor, labels: Tensor, loss: Tensor) -> Score:
     return loss.detach(), (logits.argmax(1) == labels).sum(), len(labels)
 
 
-def measure(net: nn.Module, split: Split, batch_size: int) -> Tally:
+def measure(net: nn.Module, split: Split, batch_size: int, logit_scale: float = 1.0) -> Tally:
     tally, device, scores = Tally(), device_of(net), []
     with evaluating(net):
         for x, y in split.batches(batch_size) if len(split) else ():
             logits, y = net(_sent(x, device)), _sent(y, device)
-            scores.append(_score(logits, y, F.cross_entropy(logits, y)))
+            scores.append(_score(logits, y, F.cross_entropy(logit_scale * logits, y)))
     tally.add(scores)
     return tally
 

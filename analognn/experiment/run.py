@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 import shlex
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,10 @@ from analognn.experiment.config import Experiment
 from analognn.experiment.data.load import load_data
 from analognn.experiment.data.split import Data
 from analognn.experiment.errors import ExperimentError, RunStopped
+from analognn.experiment.outputs import over_chips
 from analognn.experiment.outputs.inspection import Inspector
 from analognn.experiment.outputs.logs import open_writer
+from analognn.experiment.recipe import choice
 from analognn.experiment.trainer import Trainer
 
 
@@ -45,6 +48,8 @@ def run(
             return finished
         source = experiment.data
         trainer = Trainer(experiment, loader(source.name, source.dir, size=source.size, pixels=source.pixels), crew)
+        if not crew.first(lambda: checkpoint.latest(folder)):
+            trainer.load_start()
         folder = out or crew.first(lambda: _default_folder(experiment, resume, create=True))
         crew.first(lambda: stack.enter_context(storage.claim(folder)))
         try:
@@ -52,6 +57,8 @@ def run(
                 trainer.resume(saved)
             crew.first(lambda: _note_versions(folder, trainer))
             tell(_heading(trainer, folder))
+            if used := _recipe(experiment):
+                tell(choice.in_words(used))
             metrics = _train(trainer, folder, tell, verbose)
         except OSError as error:
             where = error.filename or folder
@@ -89,14 +96,16 @@ def _train(trainer: Trainer, folder: Path, tell: Callable[[str], None], progress
         while len(trainer.history) < epochs:
             row = trainer.epoch(progress=progress)
             crew.first(keep)
+            stage = " (digital)" if row["epoch"] <= trainer.coach.recipe.digital_epochs else ""
             tell(
-                f"epoch {row['epoch']}/{epochs}  loss {row['train_loss']:.4f}  "
+                f"epoch {row['epoch']}/{epochs}{stage}  loss {row['train_loss']:.4f}  "
                 f"train {row['train_accuracy']:.2%}  test {row['test_accuracy']:.2%}  {row['seconds']:.1f} s"
             )
         last = trainer.history[-1]
-        metrics = {key: last[key] for key in ("test_accuracy", "test_loss", "test_images")}
-        if trainer.trainee is not trainer.net:
-            metrics["digital_accuracy"] = trainer.test(trainer.trainee).accuracy
+        metrics: dict[str, Any] = {key: last[key] for key in ("test_accuracy", "test_loss", "test_images")}
+        if (trainee := trainer.coach.trainee(epochs)) is not trainer.net:
+            metrics["digital_accuracy"] = trainer.test(trainee).accuracy
+        metrics["chips"] = over_chips.measure(trainer, progress=progress and sys.stderr.isatty())
         metrics |= _metrics(trainer, finished=True)
         crew.first(finish)
     return metrics
@@ -111,9 +120,27 @@ def _metrics(trainer: Trainer, *, finished: bool = False) -> dict[str, Any]:
         "hardware": experiment.hardware.name,
         "seed": experiment.seed,
         "epochs": len(trainer.history),
+        "recipe": _recipe(experiment),
         "seconds": sum(row["seconds"] for row in trainer.history),
         "history": trainer.history,
     }
+
+
+def _recipe(experiment: Experiment) -> dict[str, dict[str, Any]]:
+    return choice.stated(experiment.recipe(), experiment.choices())
+
+
+def to_resume(table: Mapping[str, Any], out: Path | None) -> Experiment:
+    """A table that names no recipe goes on with the fixed one, if that is what its run began with."""
+    asked, fixed = config.resolve(table), config.resolve_as_fixed(table)
+    for experiment in asked, fixed:
+        if _holds(out or _default_folder(experiment, resume=True), experiment):
+            return experiment
+    return asked
+
+
+def _holds(folder: Path, experiment: Experiment) -> bool:
+    return (folder / storage.EXPERIMENT).exists() and not _difference(config.resolve(saved_table(folder)), experiment)
 
 
 def _default_folder(experiment: Experiment, resume: bool, *, create: bool = False) -> Path:
@@ -126,7 +153,7 @@ def _default_folder(experiment: Experiment, resume: bool, *, create: bool = Fals
         if (match := re.fullmatch(rf"{stem}(?:-(\d+))?", folder.name))
     }
     for _, folder in sorted(taken.items(), reverse=True) if resume else ():
-        if (folder / storage.EXPERIMENT).exists() and not _difference(config.resolve(saved_table(folder)), experiment):
+        if _holds(folder, experiment):
             return folder
     for number in itertools.count(max(taken, default=0) + 1):
         folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
@@ -214,4 +241,5 @@ def _heading(trainer: Trainer, folder: Path) -> str:
 
 
 def _verdict(metrics: dict[str, Any]) -> str:
-    return f"Test accuracy: {metrics['test_accuracy']:.2%}"
+    spread = f"{over_chips.table(metrics['chips'])}\n" if metrics.get("chips") else ""
+    return f"{spread}Test accuracy: {metrics['test_accuracy']:.2%}"

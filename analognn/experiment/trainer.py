@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
-import itertools
 import math
 import random
 import time
@@ -19,20 +19,20 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 import analognn
-from analognn.experiment import chips, loop
+from analognn.experiment import chips, loop, start
 from analognn.experiment.checkpoint import Checkpoint, restore
 from analognn.experiment.config import Experiment, TrainingTable
 from analognn.experiment.data import split
 from analognn.experiment.distributed import Team
 from analognn.experiment.errors import ExperimentError, RunStopped, blaming_model
 from analognn.experiment.models import build_model
+from analognn.experiment.recipe.coach import Coach
 
-_CALIBRATION_IMAGES = 1024
-_BUILD, _ORDER, _TRAIN, _CALIBRATE, _TEST, ANALYSE = range(6)
+_BUILD, _ORDER, _TRAIN, _CALIBRATE, _TEST, ANALYSE, _HAND_OVER = range(7)
 
 
 class Trainer:
-    """`net` is the network on its hardware. `trainee` is the same one, or a digital model that is copied onto it."""
+    """`net` is the network on its hardware, which is tested after each epoch. `coach` says what is trained, and how."""
 
     def __init__(self, experiment: Experiment, data: split.Data, team: Team) -> None:
         self.experiment, self.team, self.settings = experiment, team, experiment.training
@@ -55,17 +55,21 @@ class Trainer:
             model = build_model(name, data.shape, len(data.classes), **options).to(team.device)
         _check_fit(model, example, len(data.classes), name)
         self._try_single_images(model, example[:1])
-        # A copy, because a crossbar would clip the weights of the digital model as they are trained.
-        apart = not self.settings.hardware_aware and experiment.hardware.name != "digital"
+        settings, recipe = self.settings, experiment.recipe()
+        has_start, is_aware = settings.start_from is not None, settings.hardware_aware
+        will_change = bool(has_start or not is_aware or recipe.digital_epochs or recipe.initial_rms)
         with blaming_model(f'The model "{name}" cannot be put on "{experiment.hardware.name}"'):
-            self.net = chips.convert(
-                copy.deepcopy(model) if apart else model, experiment.hardware, example, experiment.seed
-            )
+            self.net = chips.convert(model, experiment.hardware, example, experiment.seed, quiet=will_change)
         self.net.to(team.device)
         chips.set_age(self.net, experiment.hardware)  # an impossible age is refused now, not after an epoch
-        self.trainee = model if apart else self.net
-        self.optimizer = _optimizer(self.trainee, self.settings)
-        self.parallel = team.wrap(self.trainee)
+        self.coach = Coach(self.net, recipe, data.train, settings.epochs, settings.batch_size, has_start, is_aware)
+        self.optimizer = _optimizer(self.net if is_aware else model, settings)
+        self._parallel = functools.lru_cache(maxsize=1)(team.wrap)
+
+    def load_start(self) -> None:
+        """Only a run that has no checkpoint yet needs the file."""
+        if (path := self.settings.start_from) is not None:
+            start.load(self.coach.model, self.team.first(lambda: start.weights(path)))
 
     def _batch_sizes(self, training: bool) -> list[int]:
         """Of the batches that any of the processes gets."""
@@ -107,16 +111,21 @@ class Trainer:
         order = torch.randperm(len(self.data.train), generator=torch.Generator().manual_seed(self._seed(_ORDER)))
         batches = loop.cut(order, self.settings.batch_size, least=2 * self.team.size)
         decay = loop.cosine if self.settings.schedule == "cosine" else lambda _: 1.0
-        steps = itertools.count(done * len(batches))
-        rates = (self.settings.lr * decay(step / (epochs * len(batches))) for step in steps)
+        coach, trainee = self.coach, self.coach.trainee(done)
+        rates = coach.rates(done, len(batches), self.settings.lr, decay)
+        if done == coach.recipe.digital_epochs:
+            self.reseed(_HAND_OVER)
+            with self._running_model(training=False):
+                coach.hand_over()
         self.reseed(_TRAIN, self.team.rank)
         bar = tqdm(batches, desc=f"epoch {done + 1}/{epochs}", leave=False, disable=None if progress else True)
-        with bar, self._running_model(training=True):
-            train = loop.train_epoch(self.parallel, self._load(bar), self.optimizer, rates, self.team.all_finite)
+        with bar, self._running_model(training=True), coach.gradients():
+            parallel, objective = self._parallel(trainee), coach.objective(done)
+            train = loop.train_epoch(parallel, self._load(bar), self.optimizer, rates, self.team.all_finite, objective)
         train = self.team.total(train)
-        self._deploy()
+        self._deploy(trainee)
         test = self.test(self.net)
-        if not (math.isfinite(test.loss) and all(p.isfinite().all() for p in self.trainee.parameters())):
+        if not (math.isfinite(test.loss) and all(p.isfinite().all() for p in trainee.parameters())):
             raise RunStopped("The weights or the test loss turned NaN or infinite. Try a lower learning rate.")
         self.history.append(
             {
@@ -135,9 +144,12 @@ class Trainer:
 
     def test(self, net: nn.Module) -> loop.Tally:
         self.reseed(_TEST, self.team.rank)
+        return self.measure(net)
+
+    def measure(self, net: nn.Module) -> loop.Tally:
         share = self.data.test.shard(self.team.rank, self.team.size)
         with self._running_model(training=False):
-            tally = loop.measure(net, share, self.settings.batch_size)
+            tally = loop.measure(net, share, self.settings.batch_size, self.coach.recipe.logit_scale)
         return self.team.total(tally)
 
     def _load(self, batches: tqdm[Tensor]) -> Iterator[tuple[Tensor, Tensor, float]]:
@@ -151,23 +163,21 @@ class Trainer:
             # DDP averages over processes. The weight makes that the average over images when their shares differ.
             yield x, y, len(mine) * self.team.size / len(rows)
 
-    def _deploy(self) -> None:
+    def _deploy(self, trainee: nn.Module) -> None:
         """Put this epoch's weights on the chip that will be tested."""
-        self.team.share_state(self.trainee)
+        self.team.share_state(trainee)
         hardware = self.experiment.hardware
-        if self.trainee is not self.net:
+        if trainee is not self.net:
             self.reseed(_CALIBRATE)
-            self.net.load_state_dict(self.trainee.state_dict())
-            images = self.data.train.subset(_CALIBRATION_IMAGES)
-            batches = [x.to(self.team.device) for x, _ in images.batches(self.settings.batch_size)]
             with blaming_model(f'The model "{self.experiment.model.name}" fails in calibration'):
-                analognn.hardware.calibrate(self.net, batches)
+                self.coach.calibrate()
         chips.program(self.net, hardware, self.experiment.seed)
         chips.set_age(self.net, hardware)
 
     def checkpoint(self) -> Checkpoint:
-        table = self.experiment.table()
-        return Checkpoint(table, self.facts, self.history, self.net.state_dict(), self.optimizer.state_dict())
+        states = self.net.state_dict(), self.optimizer.state_dict()
+        teacher = None if self.coach.teacher is None else self.coach.teacher.state_dict()
+        return Checkpoint(self.experiment.table(), self.facts, self.history, *states, teacher)
 
     def resume(self, saved: Checkpoint) -> None:
         if changed := [key for key, value in self.facts.items() if saved.data.get(key) != value]:
@@ -175,10 +185,10 @@ class Trainer:
                 f"The data is not what this run began with (its {changed[0]} differs). Restore it, or start a new run."
             )
         restore(self.net, saved.network)
-        if self.trainee is not self.net:
-            restore(self.trainee, {key: value for key, value in saved.network.items() if not key.startswith("analog.")})
-        if len(saved.optimizer["param_groups"]) == 1:  # a run goes on with the recipe that it began with
-            self.optimizer = _optimizer(self.trainee, self.settings, decays_ranges=True)
+        if saved.teacher is not None:
+            self.coach.keep_teacher(saved.teacher)
+        if len(saved.optimizer["param_groups"]) < len(self.optimizer.param_groups):  # it began with decaying ranges
+            self.optimizer = _optimizer(self.net, self.settings, decays_ranges=True)
         self.optimizer.load_state_dict(saved.optimizer)
         self.history = saved.history
 

@@ -11,6 +11,7 @@ from torch import nn
 
 from analognn.graph import apply_edits
 from analognn.graph.edit.conversion import Conversion
+from analognn.graph.edit.coverage import report_lost_weights
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Replace, parts_of
 from analognn.graph.edit.mapped_layer import MappedLayer
@@ -145,6 +146,7 @@ def convert(
     if any(layer.product.parameter is None for layer in conversion.layers.values()):
         _compute_weights(net, conversion)
     conversion.is_made = True
+    report_lost_weights(conversion)
     return net
 
 

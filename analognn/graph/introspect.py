@@ -8,6 +8,7 @@ without touching another package.
 from analognn.graph.api import chosen_conversions
 from analognn.graph.chip import ChipPoint, ChipState, current_host
 from analognn.graph.edit.conversion import Conversion
+from analognn.graph.edit.coverage import LOST_WEIGHTS
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Added, Edit, Replace, Splice, parts_of
 from analognn.graph.edit.sites import Edge, listed, resolve

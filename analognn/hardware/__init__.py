@@ -17,6 +17,7 @@ from analognn.hardware.description import Description, setting
 from analognn.hardware.layer import ChipLayer, ProgrammedLayer
 from analognn.hardware.photonics import DetectorNoise, MZIMesh, RingBank, read_phases
 from analognn.hardware.signal_chain import SignalChain
+from analognn.hardware.signal_chain.fixed_range import soft_clamps
 
 __all__ = [
     "PCM",
@@ -47,5 +48,6 @@ __all__ = [
     "program",
     "read_phases",
     "setting",
+    "soft_clamps",
     "step",
 ]

@@ -34,7 +34,7 @@ class ChipLayer(nn.Module, Generic[H]):
     | `program` | `program(seed, product)` |
     | `drift` | `ages`, `check_age(seconds)`, `drift(seconds, product)` |
     | `on_chip` | `chip_points(product)` |
-    | `convert` | `takes_complex` |
+    | `convert` | `takes_complex`, `share_lost(product)` |
 
     Args:
         hardware: The chip's description, kept as `self.hardware`.
@@ -100,6 +100,10 @@ class ChipLayer(nn.Module, Generic[H]):
     def takes_complex(self) -> bool:
         """Whether `forward` is right for complex weights, under the present settings."""
         return True
+
+    def share_lost(self, product: Product) -> float:
+        """The share of the non-zero weights that the chip rounds to zero. `convert` warns of a large one."""
+        return 0.0
 
     def check_complex(self) -> None:
         if not self.takes_complex:

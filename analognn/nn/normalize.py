@@ -9,9 +9,10 @@ from torch import Tensor
 
 from analognn import _settings
 from analognn._settings import Check, Checked
-from analognn.kernels import Elementwise, Noise
+from analognn.kernels import Elementwise, Noise, straight_through
 
 _NORM_FLOOR = 1e-4
+_SOFT_REACH = 1.5  # in half-widths of the range: where a soft gradient has fallen to half
 
 
 def clip(x: Tensor, low: float | Tensor, high: float | Tensor) -> Tensor:
@@ -30,6 +31,9 @@ class Clamp(Checked, Elementwise):
         low: The lowest output, in the units of the input. `-math.inf` leaves that side open.
         high: The highest output. Each bound may be a number, a tensor that broadcasts against the input, or an
             `nn.Parameter`, which is then learned.
+        soft_gradient: Pass the gradient on with the factor 1 / (1 + (u / 1.5)²), where u is -1 at `low` and 1 at
+            `high`. The result stays the same, but an element that is clipped can still learn. The bounds must be
+            finite, and get no gradient.
 
     Raises:
         ValueError: `low` is above `high`, or one of them is NaN.
@@ -41,15 +45,30 @@ class Clamp(Checked, Elementwise):
     """
 
     on_complex = "parts"
-    checks: ClassVar[dict[str, Check]] = {"low": _settings.real, "high": _settings.real}
+    checks: ClassVar[dict[str, Check]] = {
+        "low": _settings.real,
+        "high": _settings.real,
+        "soft_gradient": _settings.flag,
+    }
 
-    def __init__(self, low: float | Tensor = -1.0, high: float | Tensor = 1.0) -> None:
+    def __init__(self, low: float | Tensor = -1.0, high: float | Tensor = 1.0, *, soft_gradient: bool = False) -> None:
         super().__init__()
         self.low = low
         self.high = high
+        self.soft_gradient = soft_gradient
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"soft_gradient": False} | state)
 
     def check_together(self, name: str, value: Any) -> None:
-        low, high = (value, getattr(self, "high", value)) if name == "low" else (self.low, value)
+        low, high, soft = (value if key == name else getattr(self, key, None) for key in Clamp.checks)
+        if low is None or high is None:
+            return
+        if soft and not ((span := torch.as_tensor(high - low)).isfinite() & (span > 0)).all():
+            raise ValueError(
+                f"Clamp's soft_gradient needs finite bounds with low below high, but they would be {low} and {high}. "
+                "Give such bounds, or soft_gradient=False."
+            )
         if torch.as_tensor(low > high).any():
             raise ValueError(
                 f"Clamp's low must not be above its high, but they would be {low} and {high}. "
@@ -57,7 +76,10 @@ class Clamp(Checked, Elementwise):
             )
 
     def formula(self, x: Tensor, noise: Noise) -> Tensor:
-        return clip(x, self.low, self.high)
+        if not self.soft_gradient:
+            return clip(x, self.low, self.high)
+        distance = (2 * x - self.low - self.high) / (self.high - self.low) / _SOFT_REACH
+        return straight_through(clip(x, self.low, self.high), x * (1 / (1 + distance * distance)).detach())
 
     def clipped(self, x: Tensor, **operands: Any) -> Tensor:
         return (x < self.low) | (x > self.high)

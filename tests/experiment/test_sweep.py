@@ -160,6 +160,20 @@ def test_only_new_or_changed_trials_run_again(study, pretend):
     assert len(rows()) == 4
 
 
+def test_a_sweep_from_before_recipes_keeps_its_trials_and_its_recipe(study, pretend):
+    """The digests are those that format 1 gave these trials."""
+    toml = 'data.train_images = 128\ntraining.epochs = 2\n[grid]\nhardware = ["signal-chain", "pcm", "digital"]'
+    for digest in "1cabcb9bb0cb", "4f7696428449", "a26f4100b378":
+        (folder := Path("out/trials", f"old_{digest}")).mkdir(parents=True)
+        storage.write_json(folder / "metrics.json", {"finished": True, "test_accuracy": 0.5, "test_loss": 1.0})
+    assert "fixed recipe" in sweep(study, toml).out and not pretend
+    sweep(study, "seeds = [0, 1]\n" + toml)
+    assert [job["training"]["recipe"] for job in pretend] == ["fixed"] * 3
+    pretend.clear()
+    sweep(study, 'training.recipe = "auto"\n' + toml)
+    assert [job["hardware"]["name"] for job in pretend] == ["signal-chain", "pcm"]
+
+
 def test_users_text_stays_text(study, pretend):
     assert (
         sweep(

@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,25 @@ from typing import Any
 from analognn.experiment import config, tomlfile
 from analognn.experiment.config import Experiment
 from analognn.experiment.errors import ExperimentError
+from analognn.experiment.recipe.choice import SETTINGS
 
 MAX_TRIALS = 10_000
+# Left out of a digest, so that it names the same trial as in folders that were written without these settings.
+_IDLE = {f"training.{name}": value for name, value in SETTINGS.items()} | {"hardware.train_age": "off"}
 
 
 @dataclass(frozen=True)
 class Trial:
     point: dict[str, Any]  # the value on each axis
     experiment: Experiment
+    with_fixed_recipe: Experiment | None = None  # the same, unless the sweep leaves a recipe to be chosen
 
     @property
     def digest(self) -> str:
         """Of every setting that decides the result, so that an edited sweep never reuses a stale trial."""
-        settings = json.dumps(self.experiment.identity(), sort_keys=True, default=str)
+        identity = self.experiment.identity().items()
+        used = {key: value for key, value in identity if key not in _IDLE or value != _IDLE[key]}
+        settings = json.dumps(used, sort_keys=True, default=str)
         return hashlib.sha256(settings.encode()).hexdigest()[:12]
 
     @property
@@ -43,6 +50,13 @@ class Trial:
 class Grid:
     axes: dict[str, list[Any]]
     trials: list[Trial]
+
+    def as_begun(self, digests: Collection[str]) -> Grid:
+        """With the fixed recipe throughout if trials that exist have it, so that one table does not mix two."""
+        fixed = [Trial(trial.point, trial.with_fixed_recipe or trial.experiment) for trial in self.trials]
+        pairs = [(new.digest, old.digest) for new, old in zip(self.trials, fixed, strict=True)]
+        has_new, has_old = (any(pair[at] in digests for pair in pairs if pair[0] != pair[1]) for at in (0, 1))
+        return Grid(self.axes, fixed) if has_old and not has_new else self
 
 
 def show(value: Any) -> str:
@@ -78,7 +92,7 @@ def read(path: Path, data_dir: str | None = None) -> Grid:
         table = tomlfile.put({"analysis": False, **base, "seed": seed}, point)
         try:
             table, _ = config.override(config.anchor(table, path.parent), {"data.dir": data_dir} if data_dir else {})
-            trial = Trial(point, config.resolve(table))
+            trial = Trial(point, config.resolve(table), config.resolve_as_fixed(table))
         except ExperimentError as error:
             where = ", ".join(f"{key} = {show(value)}" for key, value in {**point, "seed": seed}.items())
             raise ExperimentError(f"{path}, in the trial with {where}: {error}") from error

@@ -30,6 +30,9 @@ def sweep(
         raise ExperimentError(f"{out} holds a single run. Give the sweep another --out.")
     with storage.claim(out):
         known = {folder.name.rpartition("_")[2]: folder for folder in (out / "trials").glob("*_*")}
+        if (begun := grid.as_begun(known)) is not grid:
+            grid = begun
+            say('This sweep began with the fixed recipe, and goes on with it. To change, set training.recipe = "auto".')
         outcomes = [
             Outcome(trial, known.get(trial.digest, out / "trials" / trial.folder_name)) for trial in grid.trials
         ]

@@ -1,4 +1,4 @@
-"""Telling the user of each weight that a conversion covers and that has stayed digital."""
+"""Telling the user of each weight that a conversion covers, and that has stayed digital or is lost on the chip."""
 
 from __future__ import annotations
 
@@ -11,6 +11,21 @@ from analognn.graph.errors import GraphError, display, warn
 from analognn.graph.model.index import ModelIndex, within
 from analognn.graph.recording.op_mode import layer_name
 from analognn.graph.recording.trace import DigitalUse
+
+LOST_WEIGHTS = "Most weights round to zero"  # how that warning starts
+_MOST = 0.9  # PyTorch's start for 784 inputs loses 87% on the default signal chain, and trains well
+
+
+def report_lost_weights(conversion: Conversion) -> None:
+    layers = (layer for layer in conversion.layers.values() if hasattr(layer.module, "share_lost"))
+    shares = {layer.name: layer.module.share_lost(layer.product) for layer in layers}  # type: ignore[operator]
+    if lost := [f'{share:.0%} in "{display(name)}"' for name, share in shares.items() if share > _MOST]:
+        more = f", and over {_MOST:.0%} in {len(lost) - 3} more layers" if len(lost) > 3 else ""
+        warn(
+            f"{LOST_WEIGHTS} on this {type(conversion.hardware).__name__}: {', '.join(lost[:3])}{more}. The network "
+            "may stay at chance. Start from larger weights, as ann.experiment.fit does by itself, or use a chip with "
+            "gains (autorange=True) or a higher precision."
+        )
 
 
 def report_digital_uses(edit_list: EditList, index: ModelIndex, uses: Iterable[DigitalUse]) -> None:

@@ -38,7 +38,7 @@ class Crossbar(Description):
         ir_drop: The wires' resistance, as a multiple of 0.35 Ω between rows.
         train_noise: Standard deviation of the noise on the weights in training, in the tile's units.
         clip_sigma: How weights are bounded after each training step. "auto" keeps a step from pushing them past about
-            2.5 standard deviations, and cuts none that were larger already. A number clips all to that many standard
+            3.5 standard deviations, and cuts none that were larger already. A number clips all to that many standard
             deviations of their layer.
         device: What the weights are written to in evaluation, such as `PCM()`.
         drift_compensation: Whether each tile's output is rescaled to the strength that it had when new.

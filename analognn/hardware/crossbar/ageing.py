@@ -31,18 +31,10 @@ def ages_to_train_for(device: Device | None, oldest: float | None) -> tuple[Aged
     span = math.log1p(oldest - device.earliest_age)
     ages = [device.earliest_age + math.expm1(span * at / (_AGES - 1)) for at in range(_AGES - 1)] + [oldest]
     with outside_transforms(), without_function_modes(), torch.autocast("cpu", enabled=False):
-        found = [_written(device, age) for age in ages if _is_covered(device, age)]
+        found = [_written(device, age) for age in ages if device.covers(age)]
     (strength, error), *_ = found
     table = tuple(Aged(one.strength / strength, one.error / error if error > 1e-6 else 1.0) for one in found)
     return table if any(abs(one.strength - 1) > _LEAST_DRIFT for one in table) else ()
-
-
-def _is_covered(device: Device, age: float) -> bool:
-    try:
-        device.check_age(age)
-    except ValueError:
-        return False
-    return True
 
 
 def _written(device: Device, age: float) -> Aged:

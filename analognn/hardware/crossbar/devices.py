@@ -87,6 +87,14 @@ class Device(Description):
             ValueError: The model says nothing about this age.
         """
 
+    def covers(self, seconds: float) -> bool:
+        """Whether `check_age` accepts this time since programming."""
+        try:
+            self.check_age(seconds)
+        except ValueError:
+            return False
+        return True
+
 
 @dataclass(frozen=True)
 class PCM(Device):

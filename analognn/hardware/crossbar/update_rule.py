@@ -11,8 +11,9 @@ from analognn.hardware.crossbar.part import Part
 from analognn.hardware.statistics import peaks, spread, typical_size
 
 RELEASED_SIGMAS = 2.5
-# "auto" bounds weights at this many times their typical size, which for a normal distribution is 2.5 deviations.
-AUTO_BOUND = RELEASED_SIGMAS * math.sqrt(2 / math.pi)
+# "auto" bounds weights at this many times their typical size, which for a normal distribution is 3.5 deviations.
+# A bound of 2.5 cost about a point on cluttered digits that were held out from training.
+AUTO_BOUND = 3.5 * math.sqrt(2 / math.pi)
 OUTLIER = 2.0  # a row whose largest weight is this many times the bound was meant to be so, and is left free
 
 

@@ -17,8 +17,10 @@ from analognn.hardware.analog_product import Array, analog_product
 from analognn.hardware.description import Description, setting
 from analognn.hardware.layer import ChipLayer
 from analognn.hardware.signal_chain.gains import Gain, input_level, output_level, weight_level
+from analognn.hardware.statistics import wide
 from analognn.hardware.tiles import Tiles
 from analognn.kernels import Chain, Elementwise, Noise, StraightThrough
+from analognn.kernels.runtime.sparse import dense
 from analognn.nn import Clamp, GaussianNoise, LaplaceNoise, LpNorm, PoissonNoise, UniformNoise
 from analognn.precision import ReducePrecision, StochasticReducePrecision
 
@@ -191,6 +193,17 @@ class SignalChainLayer(ChipLayer[SignalChain]):
     def takes_complex(self) -> bool:
         """Its levels are those of real signals, so only a chip that changes nothing does."""
         return not (len(self.inputs) or len(self.weights) or len(self.outputs))
+
+    def share_lost(self, product: Product) -> float:
+        chip, matrix = self.hardware, product.read()
+        if not chip.precision or chip._choice("weight", "rounding") != "nearest" or matrix.is_meta:
+            return 0.0
+        matrix = wide(dense(matrix))
+        scaled = matrix / weight_level(matrix) if chip.autorange else matrix
+        if (normalization := chip._choice("weight", "normalization")) not in ("clamp", None):
+            scaled = _normalizer(str(normalization))(scaled)
+        kept = (scaled.abs() > 1 / (2 * chip.precision)).sum()
+        return 1 - int(kept) / present if (present := int(matrix.count_nonzero())) else 0.0
 
     def chip_points(self, product: Product) -> dict[str, ChipPoint]:
         point = partial(ChipPoint, scaled=self.hardware.autorange)
