@@ -1,41 +1,72 @@
-"""Train the `mlp` for the default PCM crossbar, and measure its accuracy on many chips as they age.
+"""Does training for a chip beat training digitally? Both ways, over several seeds, on many chips as they age.
 
-python benchmarks/chip_accuracy.py --data mnist --data-dir DATA
+python benchmarks/chip_accuracy.py --data mnist --data-dir DATA --hardware pcm
+
+Each run is `analognn train` at its defaults. Its digital twin differs only in `hardware_aware = false`. With --out the
+runs are kept, and the command goes on where it stopped.
 """
 
 import argparse
 import statistics
+import tempfile
+from pathlib import Path
 
-import torch
 from tabulate import tabulate
 
-import analognn as ann
-from analognn.experiment import build_model, evaluate, fit, load_data
-from analognn.hardware import Crossbar, evaluate_chips
+from analognn.experiment import config
+from analognn.experiment.run import run
 
-AGES = {"new": 0.0, "1 hour": 3600.0, "1 day": 86_400.0, "1 year": 365 * 86_400.0}
+HARDWARE = {
+    "pcm": {"name": "pcm"},
+    "reram": {"name": "reram"},
+    "signal-chain": {"name": "signal-chain"},
+    "gains": {"name": "signal-chain", "autorange": True},
+}
+
+
+def train(options, is_aware, out):
+    results = []
+    for seed in range(options.seed, options.seed + options.seeds):
+        experiment = {
+            "seed": seed,
+            "analysis": False,
+            "data": {"name": options.data, "dir": options.data_dir},
+            "model": {"name": options.model},
+            "hardware": HARDWARE[options.hardware],
+            "training": {"epochs": options.epochs, "hardware_aware": is_aware},
+            "evaluation": {"chips": options.chips},
+        }
+        name = f"{options.model}-{options.hardware}-{'aware' if is_aware else 'twin'}-{seed}"
+        results.append(run(config.resolve(experiment), out / name, resume=True))
+    return results
+
+
+def spread(values):
+    return 100 * statistics.mean(values), 100 * statistics.stdev(values) if len(values) > 1 else 0.0
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", default="digits")
-    parser.add_argument("--data-dir")
+    parser.add_argument("--data-dir", default="data")
+    parser.add_argument("--model", default="mlp")
+    parser.add_argument("--hardware", choices=HARDWARE, default="pcm")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--chips", type=int, default=10)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0, help="the first")
+    parser.add_argument("--out")
     options = parser.parse_args(argv)
-
-    data = load_data(options.data, options.data_dir)
-    torch.manual_seed(options.seed)
-    net = ann.convert(build_model("mlp", data.shape), Crossbar(), data.example)
-    fit(net, data, options.epochs)
-    rows = evaluate_chips(net, lambda net: evaluate(net, data.test, 1000), chips=options.chips, ages=AGES.values())
+    with tempfile.TemporaryDirectory() as scratch:
+        aware, twins = (train(options, is_aware, Path(options.out or scratch)) for is_aware in (True, False))
 
     table = []
-    for label, age in AGES.items():
-        values = [100 * row["value"] for row in rows if row["age"] == age]
-        table.append([label, statistics.mean(values), min(values), max(values)])
-    print(tabulate(table, ["age", "mean accuracy, %", "worst chip", "best chip"], "github", floatfmt=".2f"))
+    for at, row in enumerate(aware[0]["chips"]):
+        ours, theirs = ([result["chips"][at]["mean"] for result in results] for results in (aware, twins))
+        table.append([row["age_text"], *spread(ours), *spread(theirs)])
+    print(tabulate(table, ["age", "for the chip, %", "±", "digitally, %", "±"], "github", floatfmt=".2f"))
+    print("Without the chip: {:.2f} ± {:.2f}".format(*spread([twin["digital_accuracy"] for twin in twins])))
+    print(f"Each is the mean and standard deviation over {options.seeds} seeds, of the mean of {options.chips} chips.")
     return table
 
 

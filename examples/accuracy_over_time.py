@@ -24,11 +24,13 @@ CHIPS = {
 }
 
 
-def curves(net, data, chips):
+def curves(nets, data, chips):
     """The accuracies in percent at each age, with drift compensation and without."""
     for compensated in (True, False):
-        configure(net, drift_compensation=compensated)
-        rows = evaluate_chips(net, lambda net: evaluate(net, data.test, 1000), chips=chips, ages=AGES.values())
+        rows = []
+        for net in nets:
+            configure(net, drift_compensation=compensated)
+            rows += evaluate_chips(net, lambda net: evaluate(net, data.test, 1000), chips=chips, ages=AGES.values())
         yield compensated, [[100 * row["value"] for row in rows if row["age"] == age] for age in AGES.values()]
 
 
@@ -38,37 +40,42 @@ def main(argv=None):
     parser.add_argument("--data-dir")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--chips", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=1, help="networks to train each way")
     parser.add_argument("--out", default="accuracy_over_time.png")
     options = parser.parse_args(argv)
 
     data = load_data(options.data, options.data_dir)
-    torch.manual_seed(0)
-    untrained = build_model("mlp", data.shape)
-    digital = copy.deepcopy(untrained)
-    fit(digital, data, options.epochs)
-    baseline = 100 * evaluate(digital, data.test)
+    pairs = []  # for each seed, the same model untrained and trained digitally
+    for seed in range(options.seeds):
+        torch.manual_seed(seed)
+        untrained = build_model("mlp", data.shape)
+        fit(digital := copy.deepcopy(untrained), data, options.epochs)
+        pairs.append((untrained, digital))
+    baseline = 100 * statistics.mean(evaluate(digital, data.test) for _, digital in pairs)
     print(f"digital: {baseline:.2f}%")
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     for axes, (title, chip) in zip(figure.subplots(1, 2), CHIPS.items(), strict=True):
-        plain = ann.convert(digital, chip, data.example)
-        calibrate(plain, [data.train[:1000][0]])
-        aware = ann.convert(copy.deepcopy(untrained), chip, data.example)
-        fit(aware, data, options.epochs)
+        plain = [ann.convert(digital, chip, data.example) for _, digital in pairs]
+        aware = [ann.convert(copy.deepcopy(untrained), chip, data.example) for untrained, _ in pairs]
+        for deployed, trained in zip(plain, aware, strict=True):
+            calibrate(deployed, [data.train[:1000][0]])
+            fit(trained, data, options.epochs, progress=False)
 
         axes.axhline(baseline, color="grey", linewidth=1, label="digital, no chip")
-        for training, net, colour in (("hardware-aware", aware, "C0"), ("trained digitally", plain, "C1")):
-            for compensated, values in curves(net, data, options.chips):
+        for training, nets, colour in (("hardware-aware", aware, "C0"), ("trained digitally", plain, "C1")):
+            for compensated, values in curves(nets, data, options.chips):
                 label = f"{training}, {'compensated' if compensated else 'not compensated'}"
                 means, errors = ([*map(measure, values)] for measure in (statistics.mean, statistics.pstdev))
                 style = "o-" if compensated else "s--"
                 axes.errorbar([*AGES.values()], means, errors, fmt=style, color=colour, ms=4, capsize=3, label=label)
-                print(f"{title}; {label}: {means[0]:.2f}% after 1 s, {means[-1]:.2f}% after 1 year")
+                print(f"{title}; {label}:", ", ".join(f"{x:.2f}% at {age}" for x, age in zip(means, AGES, strict=True)))
         axes.set(title=title, xscale="log", xlabel="Time since programming", ylabel="Test accuracy, %")
         axes.set_xticks([*AGES.values()], AGES)
         axes.minorticks_off()
     axes.legend(loc="lower left")
-    figure.suptitle(f"mlp on {options.data}: mean and standard deviation of {options.chips} chips")
+    sample = f"{options.chips} chips" + (f" for each of {options.seeds} seeds" if options.seeds > 1 else "")
+    figure.suptitle(f"mlp on {options.data}: mean and standard deviation of {sample}")
     figure.savefig(options.out, dpi=90)
 
 

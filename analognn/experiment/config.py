@@ -130,7 +130,12 @@ class Experiment(_Table):
         training = self.training
         if training.recipe != "auto" or not training.hardware_aware or self.hardware.name == "digital":
             return {}
-        return choose([chips.describe(self.hardware)], may_raise_rate=may_raise_rate and training.optimizer != "sgd")
+        return choose(
+            [chips.describe(self.hardware)],
+            training.epochs,
+            is_untrained=training.start_from is None,
+            may_raise_rate=may_raise_rate and training.optimizer != "sgd",
+        )
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result, by dotted key."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ from analognn.experiment import loop, start
 from analognn.experiment.data.split import Data
 from analognn.experiment.errors import ExperimentError
 from analognn.experiment.recipe import choice
-from analognn.experiment.recipe.coach import Coach, chips_of
+from analognn.experiment.recipe.coach import Coach, chips_of, is_at_chance
+from analognn.graph.introspect import Conversion, planner_of
 
 
 def fit(
@@ -63,7 +64,12 @@ def fit(
         True
     """
     chips = chips_of(net)
-    chosen = choice.choose(chips, may_raise_rate=lr is None) if recipe == "auto" else {}
+    chosen = {}
+    if recipe == "auto" and chips:
+        is_untrained = (
+            start_from is None and _is_only_converted(net) and is_at_chance(net.source, data.train, batch_size)
+        )
+        chosen = choice.choose(chips, epochs, is_untrained=is_untrained, may_raise_rate=lr is None)
     try:
         one_of("auto", "fixed")("recipe", recipe)
         plan = choice.Recipe.from_dict({name: one.value for name, one in chosen.items()} | settings)
@@ -96,3 +102,10 @@ def fit(
             tally = loop.train_epoch(coach.trainee(epoch), batches, optimizer, rates, objective=coach.objective(epoch))
         losses.append(tally.loss)
     return losses
+
+
+def _is_only_converted(net: nn.Module) -> TypeGuard[graph.Network]:
+    """Digital epochs would pass by the user's splices and backward rules too, which nobody would expect unasked."""
+    return isinstance(net, graph.Network) and all(
+        isinstance(one, Conversion) for one in planner_of(net).edit_list.edits
+    )

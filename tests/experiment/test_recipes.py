@@ -233,6 +233,36 @@ def test_nothing_is_chosen_where_nothing_calls_for_it(text):
     assert chosen(text) == {}
 
 
+def test_a_crossbar_starts_digitally_unless_that_would_harm_or_surprise(data, trained, capsys):
+    pcm = 'hardware.name = "pcm"\n'
+    assert [chosen(f"{pcm}training.epochs = {n}").get("digital_epochs") for n in (1, 2, 5, 50)] == [None, 1, 3, 3]
+    for line in "hardware.clip_sigma = 2", "hardware.ideal = true", 'training.start_from = "x"':
+        assert chosen(pcm + line) == {}
+
+    def starts_digitally(net):
+        fit(net, data, 2)
+        return "digital_epochs = 1" in capsys.readouterr().out
+
+    spliced = ann.convert(mlp(data), Crossbar(), data.example)
+    spliced.set_backward("fc2", ann.nn.FeedbackAlignment())
+    assert starts_digitally(ann.convert(mlp(data), Crossbar(), data.example))
+    assert not starts_digitally(ann.convert(copy.deepcopy(trained), Crossbar(), data.example))
+    assert not starts_digitally(spliced)
+    assert not starts_digitally(nn.Sequential(ann.convert(mlp(data), Crossbar(), data.example)))
+
+
+def test_ranges_from_before_the_digital_epochs_are_not_kept(data):
+    states = []
+    for scale in None, 100:
+        net = ann.convert(mlp(data), Crossbar(), data.example)
+        if scale:
+            ann.hardware.calibrate(net, [scale * data.example])
+        torch.manual_seed(1)
+        fit(net, data, 2, progress=False)
+        states.append(net.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
 def test_what_is_given_wins_over_what_is_chosen():
     assert chosen("hardware.precision = 4")["lr_factor"] > chosen("")["lr_factor"] > 1
     assert "lr_factor" not in chosen("training.lr = 0.002") | chosen('training.optimizer = "sgd"')

@@ -27,7 +27,7 @@ def test_an_example_prints_its_figures_and_draws_them(name, lines, tmp_path, cap
 
 
 def test_a_network_trained_for_pcm_still_reads_digits_after_a_year():
-    assert run("benchmarks/chip_accuracy.py", "--epochs", 6, "--chips", 2)[-1][1] > 85
+    assert run("benchmarks/chip_accuracy.py", "--epochs", 6, "--chips", 2, "--seeds", 1)[-1][1] > 85
 
 
 def test_pcm_weights_have_the_statistics_that_aihwkit_gives():

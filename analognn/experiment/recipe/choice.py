@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from analognn.hardware import Description, setting
+from analognn.hardware import Crossbar, Description, SignalChain, setting
 from analognn.hardware.signal_chain.fixed_range import fixed_range
 
-# The constants were chosen on images held out from the training sets of MNIST and of a cluttered copy of it.
+# The constants were chosen on images held out from the training sets of MNIST, a cluttered copy, and CIFAR-10.
+_DIGITAL_EPOCHS, _DIGITAL_SHARE = 3, 0.6  # both are upper limits
 _LOGIT_SCALE = 3.0
 _WARMUP = 0.2
 _ERROR_PER_RATE = 0.025  # the error of a weight for which the plain learning rate is enough
@@ -51,10 +52,13 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose(chips: Iterable[object], *, may_raise_rate: bool) -> dict[str, Choice]:
+def choose(chips: Sequence[object], epochs: int, *, is_untrained: bool, may_raise_rate: bool) -> dict[str, Choice]:
     """What suits a network on these chips, by setting. The rate is left alone if the user gave one, and for SGD."""
     limits = [fixed_range(chip) for chip in chips]
     chosen = {}
+    digital = min(_DIGITAL_EPOCHS, int(_DIGITAL_SHARE * epochs))
+    if is_untrained and digital > 0 and chips and all(map(_suits_digital_weights, chips)):
+        chosen["digital_epochs"] = Choice(digital, "a network learns its first features faster without the chip")
     if any(limit.bounds_outputs for limit in limits):
         chosen["logit_scale"] = Choice(_LOGIT_SCALE, "the chip bounds the logits to ±1, which puts a floor on the loss")
     if any(limit.clamps_outputs for limit in limits):
@@ -67,6 +71,13 @@ def choose(chips: Iterable[object], *, may_raise_rate: bool) -> dict[str, Choice
         factor = min(max(float(round(error / _ERROR_PER_RATE)), 2.0), _FASTEST)
         chosen["lr_factor"] = Choice(factor, f"the weights must grow well beyond their error of {error:.2g}")
     return chosen
+
+
+def _suits_digital_weights(chip: object) -> bool:
+    """Whether it scales itself to weights of any size, and does not cut them. A chip with no flaws needs no help."""
+    if type(chip) is Crossbar:
+        return chip != Crossbar.ideal() and not isinstance(chip.clip_sigma, float)
+    return type(chip) is SignalChain and chip.autorange
 
 
 def stated(recipe: Recipe, chosen: Mapping[str, Choice]) -> dict[str, dict[str, Any]]:

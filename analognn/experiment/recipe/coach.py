@@ -26,6 +26,12 @@ def chips_of(net: nn.Module) -> list[object]:
     return [layer.hardware for layer in graph.converted_layers(net)]
 
 
+def is_at_chance(net: nn.Module, images: Split, batch_size: int) -> bool:
+    images = images.subset(_TRIAL_IMAGES)
+    commonest = int(images[:][1].bincount().max()) / len(images)
+    return loop.evaluate(net, images, batch_size) < commonest + min(commonest, 0.1)
+
+
 @dataclass
 class Coach:
     net: nn.Module
@@ -49,15 +55,18 @@ class Coach:
         """Before the first epoch that follows the digital ones."""
         if self.recipe.distillation:
             self.keep_teacher()
-            if self._is_at_chance(self.model):
+            if is_at_chance(self.model, self.images, self.batch_size):
                 warn(
                     "The digital weights that distillation learns from are at chance on these images, so it will do "
                     "harm. Give start_from or more digital_epochs, or distillation=0."
                 )
-        if self.recipe.initial_rms and chips_of(self.net) and self._is_at_chance(self.net):
+        if self.recipe.initial_rms and chips_of(self.net) and is_at_chance(self.net, self.images, self.batch_size):
             self._widen(self.recipe.initial_rms)
-        if self.has_start or self.recipe.digital_epochs:
+        if self.has_start:
             self.calibrate()
+        elif self.recipe.digital_epochs and chips_of(self.net):
+            # This unsets the ranges. The narrower ones that training finds stand up better to drift.
+            self.net.load_state_dict(self.model.state_dict())
 
     def keep_teacher(self, state: Mapping[str, Tensor] | None = None) -> None:
         # A weight that pruning has computed cannot be copied while it has a graph.
@@ -97,11 +106,6 @@ class Coach:
         with torch.no_grad():
             targets = (self.teacher(x) / temperature).softmax(1)
         return (1 - share) * loss + share * temperature**2 * F.cross_entropy(logits / temperature, targets), loss
-
-    def _is_at_chance(self, net: nn.Module) -> bool:
-        images = self.images.subset(_TRIAL_IMAGES)
-        commonest = int(images[:][1].bincount().max()) / len(images)
-        return loop.evaluate(net, images, self.batch_size) < commonest + min(commonest, 0.1)
 
     def _widen(self, rms: float) -> None:
         for layer in graph.converted_layers(self.net):
