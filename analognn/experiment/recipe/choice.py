@@ -63,6 +63,7 @@ def choose(chips: Sequence[object], epochs: int, *, is_untrained: bool, may_rais
         chosen["logit_scale"] = Choice(_LOGIT_SCALE, "the chip bounds the logits to ±1, which puts a floor on the loss")
     if any(limit.clamps_outputs for limit in limits):
         chosen["soft_clamps"] = Choice(True, "an output that is clamped would get no gradient")
+    if any(limit.clamps_outputs and limit.bounds_outputs for limit in limits):
         chosen["warmup"] = Choice(_WARMUP, "large first steps would push all outputs into the clamp")
     if half_step := max((limit.half_step for limit in limits), default=0.0):
         chosen["initial_rms"] = Choice(half_step, "smaller weights round to zero")

@@ -1,4 +1,4 @@
-"""What a signal chain without gains asks of training: its signals must fit [-1, 1] and stand clear of the noise."""
+"""What a signal chain asks of training. Without gains, its signals must fit [-1, 1] and stand clear of the noise."""
 
 from __future__ import annotations
 
@@ -23,9 +23,11 @@ class FixedRange(NamedTuple):
 
 
 def fixed_range(chip: object) -> FixedRange:
-    if not isinstance(chip, SignalChain) or chip.autorange:
+    if not isinstance(chip, SignalChain):
         return FixedRange()
     outputs = chip._choice("output", "normalization")
+    if chip.autorange:
+        return FixedRange(clamps_outputs=outputs == "clamp")
     half_step = noise = 0.0
     if chip.precision and chip._choice("weight", "normalization") in ("clamp", None):  # a norm discards their size
         if chip._choice("weight", "rounding"):
