@@ -168,6 +168,9 @@ def override(table: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[dict[s
     """Apply flags, given by dotted key. Also returns the hardware settings that a change of hardware left behind."""
     table, dropped = dict(table), []
     given = tomlfile.flatten(anchor(tomlfile.put({}, flags), Path.cwd()))
+    saved = tomlfile.flatten(table)
+    if any(given.get(key, saved.get(key)) != saved.get(key) for key in ("hardware.name", "training.epochs")):
+        table = _without_choices(table)
     hardware = table.get("hardware")
     if "hardware.name" in given and isinstance(hardware, Mapping):
         old, new = hardware.get("name", HardwareTable().name), given["hardware.name"]
@@ -206,7 +209,27 @@ def resolve(table: Mapping[str, Any]) -> Experiment:
 
 def resolve_as_fixed(table: Mapping[str, Any]) -> Experiment:
     """What `table` meant before recipes were chosen. One that names its recipe means what it says."""
-    return resolve({**table, "training": {"recipe": "fixed", **table.get("training", {})}})
+    try:
+        return resolve({**table, "training": {"recipe": "fixed", **table.get("training", {})}})
+    except ExperimentError:  # it relies on a choice, as distillation does on digital epochs
+        return resolve(table)
+
+
+def _without_choices(table: dict[str, Any]) -> dict[str, Any]:
+    """A run's written-out table, less what was chosen for its hardware and epochs, so that it is chosen again."""
+    training = table.get("training")
+    if not isinstance(training, Mapping) or not SETTINGS.keys() <= training.keys():
+        return table
+    open_keys = {*SETTINGS, "lr"}
+    try:
+        bare = {**table, "training": {key: value for key, value in training.items() if key not in open_keys}}
+        fresh = resolve(bare).training
+    except ExperimentError:
+        return table
+    dropped = {key for key in open_keys if training.get(key) == getattr(fresh, key)}
+    if "lr" not in dropped and training["lr_factor"] != 1:  # it would not be chosen again beside the user's own rate
+        dropped.discard("lr_factor")
+    return {**table, "training": {key: value for key, value in training.items() if key not in dropped}}
 
 
 def _write_out_recipe(experiment: Experiment, given: Mapping[str, Any]) -> None:

@@ -16,7 +16,7 @@ from analognn.experiment import loop, start
 from analognn.experiment.data.split import Data
 from analognn.experiment.errors import ExperimentError
 from analognn.experiment.recipe import choice
-from analognn.experiment.recipe.coach import Coach, chips_of, is_at_chance
+from analognn.experiment.recipe.coach import Coach, chips_of, has_ranges, is_at_chance
 from analognn.graph.introspect import Conversion, planner_of
 
 
@@ -66,9 +66,7 @@ def fit(
     chips = chips_of(net)
     chosen = {}
     if recipe == "auto" and chips:
-        is_untrained = (
-            start_from is None and _is_only_converted(net) and is_at_chance(net.source, data.train, batch_size)
-        )
+        is_untrained = start_from is None and _is_fresh(net) and is_at_chance(net.source, data.train, batch_size)
         chosen = choice.choose(chips, epochs, is_untrained=is_untrained, may_raise_rate=lr is None)
     try:
         one_of("auto", "fixed")("recipe", recipe)
@@ -85,6 +83,8 @@ def fit(
         )
     if start_from is not None:
         start.load(coach.model, start.weights(start_from))
+        if not epochs:
+            coach.calibrate()
     if progress and (used := choice.stated(plan, chosen)):
         tqdm.write(choice.in_words(used))
 
@@ -104,8 +104,8 @@ def fit(
     return losses
 
 
-def _is_only_converted(net: nn.Module) -> TypeGuard[graph.Network]:
-    """Digital epochs would pass by the user's splices and backward rules too, which nobody would expect unasked."""
-    return isinstance(net, graph.Network) and all(
-        isinstance(one, Conversion) for one in planner_of(net).edit_list.edits
-    )
+def _is_fresh(net: nn.Module) -> TypeGuard[graph.Network]:
+    """Digital epochs would pass the user's splices and rules by, and outdate their ranges."""
+    if not isinstance(net, graph.Network) or has_ranges(net):
+        return False
+    return all(isinstance(edit, Conversion) for edit in planner_of(net).edit_list.edits)

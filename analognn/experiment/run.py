@@ -44,6 +44,8 @@ def run(
 
         folder = out or crew.first(lambda: _default_folder(experiment, resume))
         if finished := crew.first(lambda: _inspect(folder, experiment, resume)):
+            if crew.first(lambda: config.resolve(saved_table(folder))).evaluation != experiment.evaluation:
+                tell("A finished run is not tested again. For other chips or ages, use load_run and evaluate_chips.")
             tell(f"The run in {folder} has already finished.\n{_verdict(finished)}")
             return finished
         source = experiment.data
@@ -127,7 +129,8 @@ def _metrics(trainer: Trainer, *, finished: bool = False) -> dict[str, Any]:
 
 
 def _recipe(experiment: Experiment) -> dict[str, dict[str, Any]]:
-    return choice.stated(experiment.recipe(), experiment.choices())
+    recipe = experiment.recipe()
+    return choice.stated(recipe, experiment.choices(may_raise_rate=recipe.lr_factor != 1))
 
 
 def to_resume(table: Mapping[str, Any], out: Path | None) -> Experiment:

@@ -57,7 +57,9 @@ class Trainer:
         self._try_single_images(model, example[:1])
         settings, recipe = self.settings, experiment.recipe()
         has_start, is_aware = settings.start_from is not None, settings.hardware_aware
-        will_change = bool(has_start or not is_aware or recipe.digital_epochs or recipe.initial_rms)
+        enough = experiment.choices().get("initial_rms")
+        is_widened = enough is not None and recipe.initial_rms >= enough.value
+        will_change = has_start or not is_aware or recipe.digital_epochs > 0 or is_widened
         with blaming_model(f'The model "{name}" cannot be put on "{experiment.hardware.name}"'):
             self.net = chips.convert(model, experiment.hardware, example, experiment.seed, quiet=will_change)
         self.net.to(team.device)
@@ -115,6 +117,9 @@ class Trainer:
         rates = coach.rates(done, len(batches), self.settings.lr, decay)
         if done == coach.recipe.digital_epochs:
             self.reseed(_HAND_OVER)
+            if done and trainee is not coach.model and not coach.has_start:
+                # Unset the ranges of the last test. The narrower ones that training finds stand up better to drift.
+                self.net.load_state_dict(coach.model.state_dict())
             with self._running_model(training=False):
                 coach.hand_over()
         self.reseed(_TRAIN, self.team.rank)

@@ -44,7 +44,8 @@ def subscribe(
 
     That step must update a parameter that `updates` gives. They are looked up only then, as `functional_call` may have
     put others in their places for now. Without `updates`, the optimiser need only hold a parameter of the network that
-    is running. A module has one subscription at a time, which does not keep it alive.
+    is running. A module has one subscription at a time, which does not keep it alive. Until then, each optimiser that
+    begins a step calls the module's `before_optimiser_step(argument)`, if it has one.
     """
     if _suspended.get():
         return False
@@ -94,6 +95,9 @@ def _before(optimizer: Optimizer, *_: Any) -> None:
     # ZeroRedundancyOptimizer steps a shard inside its own step. The ranks agree only once the outer one is over.
     if isinstance(shard := vars(optimizer).get("optim"), Optimizer):
         _shards.add(shard)
+    for module in list(_waiting):
+        if (look := getattr(type(module), "before_optimiser_step", None)) is not None:
+            look(module, _waiting[module].argument)
 
 
 def _after(optimizer: Optimizer, *_: Any) -> None:

@@ -251,16 +251,53 @@ def test_a_crossbar_starts_digitally_unless_that_would_harm_or_surprise(data, tr
     assert not starts_digitally(nn.Sequential(ann.convert(mlp(data), Crossbar(), data.example)))
 
 
-def test_ranges_from_before_the_digital_epochs_are_not_kept(data):
-    states = []
-    for scale in None, 100:
-        net = ann.convert(mlp(data), Crossbar(), data.example)
-        if scale:
-            ann.hardware.calibrate(net, [scale * data.example])
-        torch.manual_seed(1)
-        fit(net, data, 2, progress=False)
-        states.append(net.state_dict())
-    torch.testing.assert_close(*states, rtol=0, atol=0)
+def test_fit_keeps_the_chip_and_the_ranges_that_the_user_has_set(data):
+    net = ann.convert(mlp(data), Crossbar(learn_range=False), data.example)
+    ann.hardware.program(net, 7)
+    fit(net, data, 2, progress=False)
+    assert net.state_dict()["analog.hardware.fc1.seed"] == 7
+    net = ann.convert(mlp(data), Crossbar(learn_range=False), data.example)
+    ann.hardware.calibrate(net, [8 * data.example])
+    fit(net, data, 2, progress=False)
+    assert net.state_dict()["analog.hardware.fc1.range.limit"] == 8
+    fit(net, data, 2, digital_epochs=1, progress=False)
+    assert net.state_dict()["analog.hardware.fc1.range.limit"] == 1
+
+
+def test_a_run_trains_on_the_chip_with_ranges_of_its_own_finding(study):
+    study.finish(tiny(hardware='name = "pcm"'))
+    assert study.weights()["analog.hardware.fc1.range.steps"] == 3  # calibration would have ended the warm-up
+
+
+def test_a_frozen_layer_that_keeps_the_network_at_chance_is_named(data):
+    model = mlp(data)
+    model.fc1.requires_grad_(False)
+    with pytest.warns(UserWarning, match='"fc1" are below initial_rms'):
+        fit(ann.convert(model, SignalChain(precision=4, leakage=0), data.example), data, 1, progress=False)
+
+
+def test_flags_make_a_written_out_experiment_choose_again():
+    def flagged(text, flags):
+        return config.resolve(config.override(resolve(text).table(), flags)[0]).training
+
+    pcm, chain = 'hardware.name = "pcm"\n', 'hardware.name = "signal-chain"\n'
+    for own in "", "training.warmup = 0.5", "training.lr = 0.01":
+        assert flagged(chain + own, {"hardware.name": "pcm"}) == resolve(pcm + own).training
+        assert flagged(pcm + own, {"hardware.name": "signal-chain"}) == resolve(chain + own).training
+    assert flagged(pcm, {"training.epochs": 2}).digital_epochs == 1
+
+
+def test_an_edited_experiment_is_told_what_would_suit_it_now(study):
+    table = resolve(tiny()).table()
+    table["hardware"]["precision"] = 2
+    with pytest.warns(UserWarning, match="round to zero"):
+        assert "initial_rms = 0.03125: as given, in place of 0.25" in study.train(tomli_w.dumps(table)).out
+
+
+def test_distillation_from_chosen_digital_epochs_resumes_from_its_file(study):
+    text = tiny(hardware='name = "pcm"', training="distillation = 0.5\nlr = 0.05").replace("96", "500")
+    assert study.finish(text) == study.finish(text, "--resume")
+    assert "not tested again" in study.train(text + "[evaluation]\nchips = 2", "--resume").out
 
 
 def test_what_is_given_wins_over_what_is_chosen():
@@ -272,7 +309,7 @@ def test_what_is_given_wins_over_what_is_chosen():
 def test_the_folder_states_the_recipe_and_the_spread_over_chips(study):
     result = study.train(tiny(hardware="precision = 4", training="warmup = 0.5") + "[evaluation]\nchips = 3")
     metrics, saved = study.metrics(), tomllib.loads(Path("run/experiment.toml").read_text())["training"]
-    assert result.err == "" and metrics["recipe"]["warmup"] == {"value": 0.5, "reason": "as given"}
+    assert result.err == "" and metrics["recipe"]["warmup"] == {"value": 0.5, "reason": "as given, in place of 0.2"}
     assert {name: entry["value"] for name, entry in metrics["recipe"].items()}.items() <= saved.items()
     assert "round to zero" in metrics["recipe"]["initial_rms"]["reason"] and "initial_rms = 0.125" in result.out
     (row,) = metrics["chips"]

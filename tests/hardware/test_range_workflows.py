@@ -146,4 +146,15 @@ def test_an_outer_step_of_maml_sets_the_range_and_clips(sigmas):
     layer.weight.grad[0, 0] = -1.5
     with warnings.catch_warnings(action="error"):
         torch.optim.SGD(net.parameters(), 1).step()
-    assert layer.weight[0, 0] < 0.8 and limits(net) == pytest.approx([3 * X.std().item()])
+    assert layer.weight[0, 0] < 1 and limits(net) == pytest.approx([3 * X.std().item()])
+
+
+@pytest.mark.parametrize("value", [-0.02, 0.02])
+def test_initialising_every_parameter_sets_no_range(value):
+    torch.manual_seed(0)
+    model, x = nn.Linear(16, 4), torch.randn(32, 16)
+    net = ann.convert(model, Crossbar.ideal(dac_bits=8), x).eval()
+    for parameter in net.parameters():
+        nn.init.constant_(parameter, value)
+    with pytest.warns(UserWarning, match="counts as unset"):
+        torch.testing.assert_close(net(x), model(x), atol=0.005, rtol=0)

@@ -1,6 +1,7 @@
 """The default recipe: training for the chip's age, and clipping that spares the weights which it was given."""
 
 import copy
+import dataclasses
 import pickle
 import warnings
 from dataclasses import dataclass
@@ -174,7 +175,7 @@ def test_auto_lets_any_start_be_fine_tuned_as_plain_torch_would(start):
 @pytest.mark.parametrize(
     "make", [lambda: nn.Linear(30, 10), lambda: nn.ConvTranspose1d(30, 10, 3)], ids=["linear", "conv"]
 )
-def test_auto_keeps_a_step_from_pushing_weights_past_twice_their_typical_size(make, backend):
+def test_auto_keeps_a_step_from_pushing_weights_past_three_and_a_half_deviations(make, backend):
     layer = make()
     x = torch.randn(8, 30, *layer.weight.shape[2:])
     with use_backend(backend):
@@ -183,17 +184,17 @@ def test_auto_keeps_a_step_from_pushing_weights_past_twice_their_typical_size(ma
         pushed.view(-1)[::50] += 0.5
         layer.weight.data.copy_(pushed)
         ann.hardware.step(net)
-    bound = 2.5 * (2 / torch.pi) ** 0.5 * pushed.square().sum() / pushed.abs().sum()
+    bound = 3.5 * (2 / torch.pi) ** 0.5 * pushed.square().sum() / pushed.abs().sum()
     assert_close(layer.weight.detach(), pushed.clamp(-bound, bound))
     assert bound < pushed.max()
 
 
 def test_from_scratch_auto_gives_the_weights_as_much_of_the_tile_as_the_number_does():
-    x, use = torch.randn(512, 32) * torch.logspace(-1, 0, 32), {}
+    x, use = torch.randn(2048, 96), {}
     labels = (x[:, :2].sum(1) > 0).long()
-    for sigmas in "auto", 2.5, None:
+    for sigmas in "auto", 3.5, None:
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 2))
+        model = nn.Sequential(nn.Linear(96, 64), nn.Tanh(), nn.Linear(64, 2))
         net = ann.convert(model, Crossbar.ideal(clip_sigma=sigmas), x)
         with warnings.catch_warnings(action="ignore"):
             train(
@@ -204,7 +205,7 @@ def test_from_scratch_auto_gives_the_weights_as_much_of_the_tile_as_the_number_d
             )
         weight = model[0].weight.detach()
         use[sigmas] = (weight.abs().max() / weight.std()).item()
-    assert use["auto"] == pytest.approx(use[2.5], abs=0.1) and use[None] > 2.7
+    assert use["auto"] == pytest.approx(use[3.5], abs=0.2) and use[None] > use[3.5] + 0.4
 
 
 def test_auto_leaves_a_pruned_layer_as_it_is():
@@ -230,3 +231,40 @@ def test_a_number_that_removes_much_of_a_layer_warns_once(start):
     with pytest.warns(UserWarning, match=r'clip_sigma=2\.5 cuts .* shared with the source.*"auto"') as caught:
         train(net, torch.optim.SGD(net.parameters(), lr=0), lambda net: net(x).sum(), 3)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize("size", [0, 0.01, 0.1, 0.5, 1])
+def test_a_quieter_device_is_not_trained_with_far_more_noise(size):
+    def spread(**settings):
+        torch.manual_seed(0)
+        model, x = nn.Linear(64, 64, bias=False), torch.eye(64)
+        device = ann.hardware.PCM(programming_noise=size, flicker_noise=size)
+        net = ann.convert(model, Crossbar.ideal(train_noise=0.05, device=device, **settings), x)
+        with torch.no_grad():
+            return torch.stack([net(x) - model(x) for _ in range(60)]).std()
+
+    assert 1 < spread(train_age=3e7, drift_compensation=True) / spread() < 1.7
+
+
+def test_a_device_that_holds_a_list_can_be_trained_for():
+    @dataclasses.dataclass(frozen=True)
+    class Tabled(ann.hardware.PCM):
+        table: list = dataclasses.field(default_factory=list)
+
+    outputs = []
+    for device in Tabled(), ann.hardware.PCM():
+        torch.manual_seed(0)
+        outputs.append(ann.convert(nn.Linear(4, 4), Crossbar(device=device), torch.ones(2, 4))(torch.ones(2, 4)))
+    assert torch.equal(*outputs)
+
+
+def test_weights_that_are_loaded_between_a_call_and_a_step_are_not_cut():
+    torch.manual_seed(0)
+    model, x = nn.Linear(64, 64), torch.randn(8, 64)
+    net, loaded = ann.convert(model, Crossbar(), x), {"weight": torch.randn(64, 64), "bias": torch.zeros(64)}
+    loaded["weight"][:, 3] = 8
+    net(x)
+    model.load_state_dict(loaded)
+    model(x).sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0).step()
+    assert torch.equal(model.weight, loaded["weight"])

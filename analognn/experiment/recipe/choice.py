@@ -66,7 +66,7 @@ def choose(chips: Sequence[object], epochs: int, *, is_untrained: bool, may_rais
     if any(limit.clamps_outputs and limit.bounds_outputs for limit in limits):
         chosen["warmup"] = Choice(_WARMUP, "large first steps would push all outputs into the clamp")
     if half_step := max((limit.half_step for limit in limits), default=0.0):
-        chosen["initial_rms"] = Choice(half_step, "smaller weights round to zero")
+        chosen["initial_rms"] = Choice(half_step, "smaller weights round to zero, so they are raised if at chance")
     error = max((limit.weight_error for limit in limits), default=0.0)
     if error and may_raise_rate and "soft_clamps" in chosen:
         factor = min(max(float(round(error / _ERROR_PER_RATE)), 2.0), _FASTEST)
@@ -82,12 +82,14 @@ def _suits_digital_weights(chip: object) -> bool:
 
 
 def stated(recipe: Recipe, chosen: Mapping[str, Choice]) -> dict[str, dict[str, Any]]:
-    """Each setting that does something, with its value and the reason for it."""
+    """Each setting that does something or goes against the choice, with its value and the reason for it."""
     found = {}
     for name, value in vars(recipe).items():
-        if value != SETTINGS[name]:
-            is_ours = name in chosen and chosen[name].value == value
-            found[name] = {"value": value, "reason": chosen[name].reason if is_ours else "as given"}
+        if (ours := chosen.get(name)) is not None:
+            reason = ours.reason if ours.value == value else f"as given, in place of {str(ours.value).lower()}"
+            found[name] = {"value": value, "reason": reason}
+        elif value != SETTINGS[name]:
+            found[name] = {"value": value, "reason": "as given"}
     return found
 
 

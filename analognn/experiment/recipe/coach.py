@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from analognn import graph, hardware
+from analognn._wording import quoted
 from analognn.experiment import loop
 from analognn.experiment.data.split import Split
 from analognn.experiment.recipe.choice import Recipe
@@ -24,6 +25,10 @@ _TRIAL_IMAGES = 512  # to tell whether a network has learned anything
 
 def chips_of(net: nn.Module) -> list[object]:
     return [layer.hardware for layer in graph.converted_layers(net)]
+
+
+def has_ranges(net: nn.Module) -> bool:
+    return any(layer.has_range for layer in graph.converted_layers(net))
 
 
 def is_at_chance(net: nn.Module, images: Split, batch_size: int) -> bool:
@@ -62,11 +67,8 @@ class Coach:
                 )
         if self.recipe.initial_rms and chips_of(self.net) and is_at_chance(self.net, self.images, self.batch_size):
             self._widen(self.recipe.initial_rms)
-        if self.has_start:
+        if self.has_start or (self.recipe.digital_epochs and has_ranges(self.net)):  # those were for other weights
             self.calibrate()
-        elif self.recipe.digital_epochs and chips_of(self.net):
-            # This unsets the ranges. The narrower ones that training finds stand up better to drift.
-            self.net.load_state_dict(self.model.state_dict())
 
     def keep_teacher(self, state: Mapping[str, Tensor] | None = None) -> None:
         # A weight that pruning has computed cannot be copied while it has a graph.
@@ -108,8 +110,17 @@ class Coach:
         return (1 - share) * loss + share * temperature**2 * F.cross_entropy(logits / temperature, targets), loss
 
     def _widen(self, rms: float) -> None:
+        stuck = []
         for layer in graph.converted_layers(self.net):
             parameter, matrix = layer.product.parameter, layer.product.read()
             size = float(matrix.abs().float().square().mean().sqrt())
             if parameter is not None and parameter.requires_grad and 0 < size < rms:
                 layer.product.write(matrix * (rms / size))
+            elif 0 < size < rms:
+                stuck.append(layer.name)
+        if stuck:
+            warn(
+                f"The network is at chance on its chip, and the weights of {quoted(stuck, limit=3)} are below "
+                f"initial_rms = {rms:g}. They are frozen or computed, so they stay so. Scale them up yourself, or use "
+                "a chip with gains (autorange=True)."
+            )

@@ -14,6 +14,9 @@ from analognn.kernels import normal, stream_id
 
 _AGES, _WEIGHTS = 32, 8192
 _LEAST_DRIFT = 0.01  # a device whose mean moves by less has no drift to prepare for
+# Growth is measured against at least this error, about that of new PCM. Against a quiet device's own, the spread that
+# drift adds would multiply the training noise a hundredfold.
+_LEAST_ERROR = 0.035
 
 
 class Aged(NamedTuple):
@@ -23,17 +26,27 @@ class Aged(NamedTuple):
     error: float  # the factor on their random error, after the loss of strength has been compensated
 
 
-@lru_cache(maxsize=64)
 def ages_to_train_for(device: Device | None, oldest: float | None) -> tuple[Aged, ...]:
     """The device at ages up to `oldest` seconds, evenly spaced in the logarithm of time. Empty if it does not drift."""
     if device is None or not oldest or not device.ages or oldest <= device.earliest_age:
         return ()
+    try:
+        hash(device)
+    except TypeError:  # a user's device may hold a list
+        return _table.__wrapped__(device, oldest)
+    return _table(device, oldest)
+
+
+@lru_cache(maxsize=64)
+def _table(device: Device, oldest: float) -> tuple[Aged, ...]:
     span = math.log1p(oldest - device.earliest_age)
     ages = [device.earliest_age + math.expm1(span * at / (_AGES - 1)) for at in range(_AGES - 1)] + [oldest]
     with outside_transforms(), without_function_modes(), torch.autocast("cpu", enabled=False):
         found = [_written(device, age) for age in ages if device.covers(age)]
     (strength, error), *_ = found
-    table = tuple(Aged(one.strength / strength, one.error / error if error > 1e-6 else 1.0) for one in found)
+    base = max(error, _LEAST_ERROR)
+    growth = (math.sqrt(base**2 - error**2 + one.error**2) / base for one in found)
+    table = tuple(Aged(one.strength / strength, factor) for one, factor in zip(found, growth, strict=True))
     return table if any(abs(one.strength - 1) > _LEAST_DRIFT for one in table) else ()
 
 

@@ -62,6 +62,7 @@ class InputRange(Part):
     batches: Tensor
     steps: Tensor
     _written: Tensor | None = None  # what the warm-up last put in `limit`
+    _suits: tuple[float, bool] | None = None  # a limit that was written from outside, and whether it is a range
     _waited = 0  # calls without a step while the range is unset, and then steps while it is learned
     _first_weights: Tensor | None = None  # their sum, when it began to wait
 
@@ -98,7 +99,7 @@ class InputRange(Part):
                 self._observe(x.detach(), product)
         elif self.learns and self._waited < PATIENCE and (host := current_host.get()) is not None:
             after_step.subscribe(self, InputRange._check_optimiser, (host.parameters, host.said))
-        if self._steps or self._was_copied_in():
+        if self._steps or self._was_copied_in(x, product):
             limit = wide(self.limit.detach())
             # On the CPU, a look at the value costs less than two tiny operations.
             return limit if limit.is_cpu and is_plain_eager() and limit.item() >= TINY else limit.abs().clamp_min_(TINY)
@@ -145,10 +146,23 @@ class InputRange(Part):
         assert self._largest is not None
         self._largest.add(x)
 
-    def _was_copied_in(self) -> bool:
+    def _was_copied_in(self, x: Tensor, product: Product) -> bool:
         """An EMA or a target network is given another's parameters, and never makes a step of its own."""
         is_trained = self.training and torch.is_grad_enabled()
-        return not is_trained and is_plain_eager() and not self.limit.is_meta and self.limit.item() != START
+        if is_trained or not is_plain_eager() or self.limit.is_meta or (limit := self.limit.item()) == START:
+            return False
+        if self._suits is None or self._suits[0] != limit:
+            # Initialising every parameter also writes here. That is no range, and would clip most of any input.
+            sizes = x.detach().abs()
+            self._suits = limit, limit > 0 and int((sizes > limit).sum()) <= 0.9 * int(sizes.count_nonzero())
+            if not self._suits[1] and (host := current_host.get()) is not None and "written" not in host.said:
+                host.said.add("written")
+                warn(
+                    f'The input range of "{display(product.name)}" is {limit:.3g}, which no step or calibration has '
+                    "set and which would clip over 90% of the input. It counts as unset. Initialise the model's "
+                    "parameters and not the network's, and call ann.hardware.calibrate."
+                )
+        return self._suits[1]
 
     @on_plain_tensors("a crossbar cannot learn its input range. Calibrate the network first.")
     def _observe(self, x: Tensor, product: Product) -> None:

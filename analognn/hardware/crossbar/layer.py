@@ -11,14 +11,14 @@ inside its one loop. The backward pass is then the digital one, masked where a c
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from analognn._torch_private import outside_transforms, unwrapped
+from analognn._torch_private import outside_transforms, unwrapped, version
 from analognn.graph import Product
 from analognn.graph.introspect import ChipPoint, current_host, display, warn
 from analognn.hardware import after_step
@@ -51,6 +51,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
 
     saved: ClassVar[dict[str, torch.dtype]] = ProgrammedLayer.saved | {"trained": torch.bool}
     _steps = 0
+    _seen: tuple[int, int] | None = None  # the weights that the update rule last looked at, and their version
 
     def __init__(self, hardware: Crossbar, product: Product) -> None:
         super().__init__(hardware, product)
@@ -144,8 +145,16 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
     def _before_step(self, product: Product) -> tuple[()]:
         if (parameter := product.parameter) is not None:
             with outside_transforms():
-                self.update_rule.before_step(product.storage.view(dense(unwrapped(parameter).detach())))
+                weight = unwrapped(parameter)
+                self._seen = id(weight), version(weight)
+                self.update_rule.before_step(product.storage.view(dense(weight.detach())))
         return ()
+
+    def before_optimiser_step(self, pending: tuple[Product, set[str] | None]) -> None:
+        """Weights that were loaded since the training call are not the work of this step."""
+        with suppress(KeyError):  # the layer has been pruned or reparametrised since it ran
+            if (weight := pending[0].parameter) is not None and (id(weight), version(weight)) != self._seen:
+                self._before_step(pending[0])
 
     def _age_in_training(self) -> Aged | None:
         """All layers of a call are of one age, which follows from the call's key."""
