@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any, TypeGuard
 
@@ -41,7 +42,7 @@ def fit(
         epochs: The number of passes through those images.
         lr: The learning rate before its decay. None is 0.002, which the recipe may raise.
         batch_size: The number of images in one step.
-        progress: Print the recipe if there is one, and show a progress bar if there is a terminal.
+        progress: Print the recipe to standard error, and show a progress bar if there is a terminal.
         recipe: "auto" chooses the `settings` that suit the network's chip. "fixed" uses only those that are given.
         start_from: Digital weights to load first: a model, a state dict, a file that holds one, or a run's folder. The
             chip's ranges are then calibrated on training images.
@@ -86,7 +87,7 @@ def fit(
         if not epochs:
             coach.calibrate()
     if progress and (used := choice.stated(plan, chosen)):
-        tqdm.write(choice.in_words(used))
+        tqdm.write(choice.in_words(used), file=sys.stderr)
 
     lr = 2e-3 if lr is None else lr
     optimizer = torch.optim.Adam(net.parameters(), lr=lr)

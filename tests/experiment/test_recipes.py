@@ -107,7 +107,7 @@ def test_fit_leaves_chance_on_a_coarse_chain_and_keeps_the_chip(data, leakage):
 
 def test_fit_says_what_it_chose(data, capsys):
     fit(ann.convert(mlp(data), SignalChain(), data.example), data, 1, warmup=0.5)
-    printed = capsys.readouterr().out
+    printed = capsys.readouterr().err
     assert "logit_scale = 3.0: the chip bounds" in printed and "warmup = 0.5: as given" in printed
 
 
@@ -241,7 +241,7 @@ def test_a_crossbar_starts_digitally_unless_that_would_harm_or_surprise(data, tr
 
     def starts_digitally(net):
         fit(net, data, 2)
-        return "digital_epochs = 1" in capsys.readouterr().out
+        return "digital_epochs = 1" in capsys.readouterr().err
 
     spliced = ann.convert(mlp(data), Crossbar(), data.example)
     spliced.set_backward("fc2", ann.nn.FeedbackAlignment())

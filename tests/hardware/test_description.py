@@ -14,7 +14,7 @@ TABLE = MeasuredDevice([2, 10, 50], [0.1, 0.5, 0.3])
 
 
 def test_the_defaults_are_the_standard_tile():
-    assert dataclasses.astuple(Crossbar())[:12] == (512, None, 8, 8, 10, 0.04, 0.0175, 1, 0.05, 2.5, (1, 1, 1), True)
+    assert dataclasses.astuple(Crossbar())[:12] == (512, None, 8, 8, 10, 0.04, 0.0175, 1, 0.05, "auto", (1, 1, 1), True)
     with pytest.raises(dataclasses.FrozenInstanceError):
         Crossbar().rows = 3
 
