@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from analognn.hardware import description
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -12,6 +14,15 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _forget_kinds_of_hardware():
+    """A subclass that one test defines would be offered in the messages that another checks."""
+    known = dict(description._kinds)
+    yield
+    description._kinds.clear()
+    description._kinds.update(known)
 
 
 @pytest.fixture(params=["static", "stepwise"])

@@ -154,6 +154,9 @@ class ProbedPass:
         """Of a parameter, or of one of `arguments`."""
         return self._gradients.get(id(leaf))
 
+    def forget_gradients(self) -> None:
+        self._gradients = {}
+
     def descend(self, loss_fn: LossFunction) -> float:
         """Run the backward pass of `loss_fn(output)`, and return the loss."""
         loss = loss_fn(self.output)

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from analognn.experiment.data.split import Split
 from analognn.experiment.errors import RunStopped
-from analognn.hardware.control import evaluating
+from analognn.hardware.targets import evaluating
 
 Score = tuple[Tensor, Tensor, int]  # a batch's mean loss and its correct images, still on the device, and its size
 # From logits, images and labels: the loss to minimise, and the one to report.

@@ -23,6 +23,16 @@ class ChipPoint(NamedTuple):
     note: str = ""  # what holds the tensor there, for the drawings
 
 
+class LayerFacts(NamedTuple):
+    """What `summary` says of a layer on a chip."""
+
+    tiles: str = ""
+    range: str = ""
+    notes: tuple[str, ...] = ()
+    digital_rows: int = 0  # of its matrix, which are multiplied digitally
+    extra_work: float = 0.0  # digital multiply-accumulates for each input vector, beside those
+
+
 class ChipSite:
     """One tensor's way through a point of a chip. This base class serves a point that nothing edits or reads."""
 
@@ -83,5 +93,6 @@ class ChipState:
     aged_with: dict[tuple[Any, str], Any] | None = None  # the settings when the age was set
     calibrated: bool = False
     calibration: ExitStack[Any] | None = None  # open while `calibrate` runs its batches
+    calibrating: Any = None  # what it was asked for
     row: Any = None  # the one that `evaluate_chips` is measuring
     loaded: frozenset[str] = frozenset()  # layers that have yet to run, whose seed and age came from a checkpoint

@@ -6,11 +6,12 @@ without touching another package.
 
 # ruff: noqa: F401
 from analognn.graph.api import chosen_conversions
-from analognn.graph.chip import ChipPoint, ChipState, current_host
+from analognn.graph.chip import ChipPoint, ChipState, LayerFacts, current_host
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.coverage import LOST_WEIGHTS
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Added, Edit, Replace, Splice, parts_of
+from analognn.graph.edit.mapped_layer import LayerCall, MappedLayer, layers_computed_by
 from analognn.graph.edit.sites import Edge, listed, resolve
 from analognn.graph.engines.plan import Plan
 from analognn.graph.engines.stepwise import Gradient, Observer
@@ -29,6 +30,7 @@ from analognn.graph.model.rng_state import (
 from analognn.graph.model.sandbox import sandboxed
 from analognn.graph.model.torch_modes import TorchModes, outside_checkpoint, outside_inference_mode
 from analognn.graph.network import planner_of
+from analognn.graph.product import reports_changed_by
 from analognn.graph.recording.trace import Operation, is_builtin, is_leaf
 from analognn.graph.runtime.measurements import Measure, measuring_through
 from analognn.graph.runtime.run_state import fixed_key, key_in_force

@@ -109,7 +109,7 @@ class Network(nn.Module):
         return schedule_of(self._planner.example_plan(), self._engine, self._planner.obstacle())
 
     def summary(self) -> Summary:
-        """List each layer, what is spliced round it, and what stayed digital or opaque, and why.
+        """List each layer with its matrix, tiles and range, what is spliced round it, and what stayed digital, and why.
 
         Returns:
             The table as text. Its `analog_share` is the fraction of multiply-accumulates that are on chips.

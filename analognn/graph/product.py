@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -187,3 +187,12 @@ def collecting_reports() -> Iterator[Reports]:
         yield reports
     finally:
         _reports.reset(token)
+
+
+@contextmanager
+def reports_changed_by(change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """For a chip that is given other weights than the trained ones. `change` leads back from what it reports."""
+    start = len(_reports.get() or [])
+    yield
+    reports = _reports.get() or []
+    reports[start:] = [(product, change(matrix), bias) for product, matrix, bias in reports[start:]]

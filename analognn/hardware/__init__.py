@@ -1,7 +1,7 @@
 """Chips that `convert` puts a network on, and the functions that operate them."""
 
 from analognn.graph import Product
-from analognn.hardware.control import calibrate, configure, drift, evaluate_chips, program, step
+from analognn.hardware.control import configure, drift, evaluate_chips, program, step
 from analognn.hardware.crossbar import (
     Crossbar,
     CrossbarArray,
@@ -13,6 +13,9 @@ from analognn.hardware.crossbar import (
 )
 from analognn.hardware.crossbar.devices import PCM, Device, MeasuredDevice, ReRAM
 from analognn.hardware.crossbar.effects import IRDrop, ReadNoise
+from analognn.hardware.deployment.adapt import adapt
+from analognn.hardware.deployment.calibrate import calibrate
+from analognn.hardware.deployment.ranges import read_ranges, write_ranges
 from analognn.hardware.description import Description, setting
 from analognn.hardware.layer import ChipLayer, ProgrammedLayer
 from analognn.hardware.photonics import DetectorNoise, MZIMesh, RingBank, read_phases
@@ -41,13 +44,16 @@ __all__ = [
     "SignalChain",
     "UpdateRule",
     "WeightMapping",
+    "adapt",
     "calibrate",
     "configure",
     "drift",
     "evaluate_chips",
     "program",
     "read_phases",
+    "read_ranges",
     "setting",
     "soft_clamps",
     "step",
+    "write_ranges",
 ]

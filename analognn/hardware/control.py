@@ -2,73 +2,32 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from analognn import graph
 from analognn._wording import suggest
-from analognn.graph.introspect import Conversion, chosen_conversions, display
+from analognn.graph.introspect import Conversion, display
 from analognn.hardware import after_step
-from analognn.hardware.batches import call_with
 from analognn.hardware.chip_row import ChipRow
-from analognn.hardware.layer import ChipLayer, ProgrammedLayer
+from analognn.hardware.layer import ProgrammedLayer
+from analognn.hardware.targets import (
+    chip_layers,
+    chip_names,
+    conversions_of,
+    evaluating,
+    restoring,
+    targets_of,
+    waiting_layers,
+)
 from analognn.kernels import derive, stream_id
-
-
-def calibrate(net: nn.Module, batches: Iterable[Any]) -> None:
-    """Set each layer's input range from typical inputs.
-
-    The network runs in evaluation mode, without gradients. If a batch fails, no range changes. A layer that no batch
-    reaches gets no range, and warns when it runs.
-
-    Args:
-        net: A converted network, or a module that contains one.
-        batches: Each is a tensor, a tuple of arguments or a dict of keywords for `net`. Leave the labels out.
-            A list, tuple or dict that is like the first argument of the example call is passed as that argument.
-
-    Raises:
-        TypeError: `batches` is a single batch, or a batch does not fit the model's arguments.
-        ValueError: There are no batches, or no converted layers.
-
-    Example:
-        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
-        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
-        >>> ann.hardware.calibrate(net, [x])
-    """
-    if isinstance(batches, Tensor | Mapping):
-        raise TypeError(f"calibrate takes a list of batches, not one {type(batches).__name__}. Pass [batch].")
-    conversions = _conversions(net, "calibrate")
-    with ExitStack() as stack, evaluating(net):
-        for conversion in conversions:
-            conversion.state.calibration = stack  # for the layers that these batches are the first to reach
-            stack.callback(setattr, conversion.state, "calibration", None)
-        for layer in _hooked(conversions):
-            stack.enter_context(layer.module.calibration())
-        count = 0
-        for count, batch in enumerate(batches, 1):
-            try:
-                call_with(net, batch)
-            except TypeError as error:
-                error.add_note(
-                    f"calibrate passed all of batch {count} to the network. "
-                    "If it holds labels, leave them out: calibrate(net, (x for x, y in loader)). "
-                    "If the model takes it as one argument, wrap it in a tuple: calibrate(net, [(batch,)])."
-                )
-                raise
-        if not count:
-            raise ValueError("calibrate got no batches. Pass at least one; an iterator can be used only once.")
-    for conversion in conversions:
-        conversion.state.calibrated = True
-        conversion.expect_ranges()
 
 
 def configure(net: nn.Module, only: Any = None, **fields: Any) -> None:
@@ -90,20 +49,22 @@ def configure(net: nn.Module, only: Any = None, **fields: Any) -> None:
         >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
         >>> ann.hardware.configure(net, only="2", adc_bits=6, out_noise=0.1)
     """
-    targets = _targets(net, "configure", only)
+    targets = targets_of(net, "configure", only)
     known = sorted({name for _, conversion, _ in targets for name in _settings(conversion)})
     if unknown := [name for name in fields if name not in known]:
         hint = suggest(unknown[0], known) if known else "A chip needs a dataclass description and a ChipLayer for that."
-        raise ValueError(f"configure found no setting {unknown[0]!r} on {_kinds(one[1] for one in targets)}. {hint}")
+        raise ValueError(
+            f"configure found no setting {unknown[0]!r} on {chip_names(one[1] for one in targets)}. {hint}"
+        )
     changes, kept = [], []
     for planner, conversion, chosen in targets:
         own = {name: value for name, value in fields.items() if name in _settings(conversion)}
         # The newest come last, so that they win over an earlier call with another selection.
         older = {key: old for key, old in conversion.state.settings.items() if key[0] != chosen or key[1] not in own}
         kept.append(older | {(chosen, name): value for name, value in own.items()})
-        for name, path in _waiting(planner, conversion, chosen).items():
+        for name, path in waiting_layers(planner, conversion, chosen).items():
             conversion.hardware_for(name, path, kept[-1])  # refuses now what such a layer could not be built with
-        for layer in _hooked([conversion], chosen) if own else ():
+        for layer in chip_layers([conversion], chosen) if own else ():
             changes.append((layer, hardware := dataclasses.replace(layer.module.hardware, **own)))
             layer.module.check_settings(hardware)
     for layer, hardware in changes:
@@ -130,8 +91,8 @@ def program(net: nn.Module, seed: int = 0) -> None:
         >>> ann.hardware.program(net, seed=3)
     """
     seed = _checked_seed(seed)
-    conversions = _conversions(net, "program")
-    for layer in _hooked(conversions):
+    conversions = conversions_of(net, "program")
+    for layer in chip_layers(conversions):
         layer.module.program(seed, layer.product)
     for conversion in conversions:
         conversion.state.seed, conversion.state.age, conversion.state.loaded = seed, None, frozenset()
@@ -157,7 +118,7 @@ def drift(net: nn.Module, seconds: float) -> None:
     seconds = _checked_age(seconds)
     for layer in _ageing(net, [seconds]):
         layer.module.drift(seconds, layer.product)
-    for conversion in _conversions(net, "drift"):
+    for conversion in conversions_of(net, "drift"):
         conversion.state.age, conversion.state.loaded = seconds, frozenset()
         conversion.state.aged_with = conversion.state.settings
 
@@ -184,7 +145,7 @@ def step(net: nn.Module) -> None:
         ...         parameter -= 0.1 * parameter.grad
         >>> ann.hardware.step(net)
     """
-    _conversions(net, "step")
+    conversions_of(net, "step")
     modules = set(net.modules())
     after_step.fire(lambda module, _: module in modules)
 
@@ -240,7 +201,7 @@ def evaluate_chips(
     moments: list[Any] = times or [None]
     rows = []
     bar = tqdm(total=len(seeds) * len(moments), desc="chips", disable=not progress)
-    with bar, _restoring(net), torch.random.fork_rng(devices=[]):
+    with bar, restoring(net, "evaluate_chips"), torch.random.fork_rng(devices=[]):
         for seed, age in itertools.product(seeds, moments):
             with evaluating(net), _on_one_chip(net, ChipRow(seed, age)):
                 torch.default_generator.manual_seed(derive(seed, stream_id("evaluation")))
@@ -255,11 +216,11 @@ def _on_one_chip(net: nn.Module, row: ChipRow) -> Iterator[None]:
     program(net, row.seed)
     if row.age is not None:
         drift(net, row.age)
-    conversions = _conversions(net, "evaluate_chips")
+    conversions = conversions_of(net, "evaluate_chips")
     try:
         for conversion in conversions:
             conversion.state.row = row  # for the layers that the metric is the first to reach
-        for layer in _hooked(conversions):
+        for layer in chip_layers(conversions):
             if isinstance(layer.module, ProgrammedLayer):
                 layer.module.chip_row = row
         yield
@@ -267,7 +228,7 @@ def _on_one_chip(net: nn.Module, row: ChipRow) -> Iterator[None]:
         mismatches = row.close()
     if row.age is not None:
         _ageing(net, [row.age])  # the metric may have changed the device, or built the first layers
-    for layer in _hooked(conversions):
+    for layer in chip_layers(conversions):
         if mismatch := mismatches.get(layer.module):
             raise ValueError(
                 f"The row for seed {row.seed} and age {row.age} would be mislabelled: the metric last ran "
@@ -275,37 +236,11 @@ def _on_one_chip(net: nn.Module, row: ChipRow) -> Iterator[None]:
             )
 
 
-def _conversions(net: nn.Module, caller: str) -> list[Conversion]:
-    return [conversion for _, conversion, _ in _targets(net, caller, None)]
-
-
-def _targets(net: nn.Module, caller: str, only: Any) -> list[tuple[Any, Conversion, Any]]:
-    """Each conversion in which `only` selects a layer, built or not, with its planner and the selection."""
-    if not isinstance(net, nn.Module):
-        raise TypeError(f"{caller} takes a converted network first, not {type(net).__name__}.")
-    found = [one for one in chosen_conversions(net, only) if one[1].chosen(one[2]) or _waiting(*one)]
-    if not found:
-        among = "" if only is None else f" among {only!r}"
-        raise graph.GraphError(f"{caller} found no converted layer{among}. Pass the network that ann.convert returned.")
-    return found
-
-
-def _waiting(planner: Any, conversion: Conversion, chosen: Any) -> dict[str, str]:
-    """The names and paths of the chosen layers that may yet be built."""
-    possible = conversion.possible_layers(planner.current_index()).items()
-    return {n: p for n, (p, _) in possible if n not in conversion.added and (chosen is None or chosen.includes(n, p))}
-
-
-def _hooked(conversions: list[Conversion], chosen: Any = None) -> list[Any]:
-    """A chip may build plain modules, if it has nothing to calibrate, configure, program or age."""
-    return [layer for one in conversions for layer in one.chosen(chosen) if isinstance(layer.module, ChipLayer)]
-
-
 def _ageing(net: nn.Module, ages: list[float]) -> list[Any]:
-    conversions = _conversions(net, "drift")
-    ageing = [layer for layer in _hooked(conversions) if layer.module.ages]
+    conversions = conversions_of(net, "drift")
+    ageing = [layer for layer in chip_layers(conversions) if layer.module.ages]
     if not ageing and any(conversion.layers for conversion in conversions):
-        chips = _kinds(conversions)
+        chips = chip_names(conversions)
         raise ValueError(f"Nothing in this network can age: its {chips} has no device that drifts, such as PCM().")
     for layer in ageing:
         for age in ages:
@@ -313,13 +248,9 @@ def _ageing(net: nn.Module, ages: list[float]) -> list[Any]:
     return ageing
 
 
-def _kinds(conversions: Iterable[Conversion]) -> str:
-    return " or ".join(sorted({type(conversion.hardware).__name__ for conversion in conversions}))
-
-
 def _settings(conversion: Conversion) -> list[str]:
     chip = conversion.hardware
-    configurable = dataclasses.is_dataclass(chip) and (_hooked([conversion]) or not conversion.layers)
+    configurable = dataclasses.is_dataclass(chip) and (chip_layers([conversion]) or not conversion.layers)
     return [field.name for field in dataclasses.fields(chip)] if configurable else []  # type: ignore[arg-type]
 
 
@@ -346,41 +277,3 @@ def _columns(result: Any) -> dict[str, Any]:
     if result is None or columns.keys() & {"seed", "age"}:
         raise ValueError(f'The metric returned {result!r}. Return a number, or a dict without "seed" and "age".')
     return {name: value.tolist() if hasattr(value, "tolist") else value for name, value in columns.items()}
-
-
-@contextmanager
-def evaluating(net: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients. Afterwards each module has the training flag that it had."""
-    flags = [(module, module.training) for module in net.modules()]
-    net.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, flag in flags:  # parents come first, so a child that differed from its parent differs again
-            if module.training != flag:
-                module.train(flag)
-
-
-@contextmanager
-def _restoring(net: nn.Module) -> Iterator[None]:
-    """Afterwards each layer is the chip that it was. One that was built meanwhile is the same chip as the others."""
-    saved = []
-    for planner, one, _ in _targets(net, "evaluate_chips", None):
-        layers = {layer.name: copy.deepcopy(layer.module.state_dict()) for layer in one.layers.values()}
-        saved.append((planner, one, copy.copy(one.state), layers, {x.name: x.hardware for x in one.layers.values()}))
-    try:
-        yield
-    finally:
-        for planner, conversion, state, layers, chips in saved:
-            if conversion.state.settings is not state.settings:  # the metric has called `configure`
-                for layer in _hooked([conversion]):
-                    layer.configure(
-                        chips.get(layer.name) or conversion.hardware_for(layer.name, layer.path, state.settings)
-                    )
-                planner.reconfigured(conversion)
-            vars(conversion.state).update(vars(state))
-            for layer in conversion.layers.values():
-                layer.module.load_state_dict(layers.get(layer.name, conversion.added[layer.name][0].initial))
-                if layer.name not in layers:
-                    layer.take_state(state)

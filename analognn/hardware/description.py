@@ -7,7 +7,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from typing import Any, Literal, Self, cast
 
@@ -31,6 +31,7 @@ def setting(
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
+    ranked: bool = True,
 ) -> Any:
     """Declare a field of a `Description`, with its default, its limits, and how it is turned off.
 
@@ -46,6 +47,8 @@ def setting(
         above: A number that the value must be greater than.
         at_most: The highest value that is allowed.
         below: A number that the value must be less than.
+        ranked: Whether `sensitivity(by="effect")` ranks a setting that has `off`. Give False for one that acts only in
+            training, or that is a remedy and no fault.
 
     Returns:
         A dataclass field. A value outside its limits raises a `ValueError` when the description is made.
@@ -61,7 +64,7 @@ def setting(
     """
     limits = within(at_least=at_least, above=above, at_most=at_most, below=below)
     metadata: dict[str, Any] = {"limits": limits, "needs": needs, "brings": needs + brings}
-    metadata |= {"acts_through": acts_through, "idle": idle}
+    metadata |= {"acts_through": acts_through, "idle": idle, "ranked": ranked}
     if off is not dataclasses.MISSING:
         metadata["off"] = off
     return dataclasses.field(default=default, metadata=metadata)
@@ -167,6 +170,39 @@ class Description:
         """
         self._check_names(settings)
         return dataclasses.replace(self, **settings)
+
+    def imperfections(self) -> list[str]:
+        """Name the faults that are on in evaluation.
+
+        Returns:
+            Their settings. Those of a device are named as in "device.drift".
+        """
+        names: list[str] = []
+        for name, off in self._off().items():
+            if (value := getattr(self, name)) != off and self.__dataclass_fields__[name].metadata["ranked"]:
+                has_parts = isinstance(value, Description) and value._off()
+                names += [f"{name}.{part}" for part in value.imperfections()] if has_parts else [name]
+        return names
+
+    def without(self, names: Collection[str]) -> Self:
+        """Make a copy with some faults off, and with them whatever needs them.
+
+        Args:
+            names: As `imperfections` gives them. Others are passed by.
+
+        Returns:
+            The copy.
+        """
+        off = self._off()
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        for name, value in values.items():
+            if name in names and name in off:
+                values[name] = off[name]
+            elif isinstance(value, Description):
+                values[name] = value.without([one.partition(".")[2] for one in names if one.startswith(f"{name}.")])
+        while unmet := self._unmet(values, "needs"):
+            values |= {name: off[name] for name, _ in unmet}
+        return self.replace(**values)
 
     def to_dict(self) -> dict[str, Any]:
         """Turn the settings into plain values that JSON and TOML can hold.

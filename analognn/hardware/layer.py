@@ -5,14 +5,15 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from analognn._torch_private import transform_depth
+from analognn._torch_private import children_by_name, transform_depth
 from analognn.graph import GraphError, Product
-from analognn.graph.introspect import ChipPoint, ChipState, current_host, display
+from analognn.graph.introspect import ChipPoint, ChipState, LayerFacts, current_host, display
+from analognn.hardware.adaptation import Adaptation
 from analognn.hardware.chip_row import ChipRow
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels import derive, stream_id
@@ -23,6 +24,15 @@ H = TypeVar("H")
 
 _UNPROGRAMMED = -1  # a fingerprint that no weight has
 
+QUANTILE = 0.99995
+
+
+class Calibration(NamedTuple):
+    """What `calibrate` was asked for."""
+
+    quantile: float = QUANTILE
+    adc: bool = False
+
 
 class ChipLayer(nn.Module, Generic[H]):
     """One layer on a chip. A subclass defines `forward(x, matrix, bias, product)`, and the hooks that apply to it.
@@ -30,10 +40,12 @@ class ChipLayer(nn.Module, Generic[H]):
     | Function | Hook |
     |---|---|
     | `configure` | `check_settings(hardware)`, `configure(hardware)` |
-    | `calibrate` | `calibration()`, `has_input_range` |
+    | `calibrate` | `calibration()`, `has_input_range`, `calibration_options` |
+    | `read_ranges`, `write_ranges`, `adapt` | `input_range`, `set_input_range(value)` |
     | `program` | `program(seed, product)` |
     | `drift` | `ages`, `check_age(seconds)`, `drift(seconds, product)` |
     | `on_chip` | `chip_points(product)` |
+    | `summary` | `tiling(product)` |
     | `convert` | `takes_complex`, `share_lost(product)` |
 
     Args:
@@ -52,11 +64,27 @@ class ChipLayer(nn.Module, Generic[H]):
     """
 
     is_hardware = True
+    calibrating: Calibration | None = None  # set while `calibration` is open
 
     def __init__(self, hardware: H, product: Product) -> None:
         super().__init__()
         self.hardware = hardware
         self.name = product.name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (adaptation := self.adapted) is None:
+            return super().__call__(*args, **kwargs)
+        return adaptation.around(self, super().__call__, *args, **kwargs)
+
+    @property
+    def adapted(self) -> Adaptation | None:
+        """The digital corrections that `adapt` has put round the chip."""
+        return children_by_name(self).get("adaptation")
+
+    def set_adaptation(self, adaptation: Adaptation | None) -> None:
+        children_by_name(self).pop("adaptation", None)
+        if adaptation is not None:
+            self.adaptation = adaptation
 
     def check_settings(self, hardware: H) -> None:
         """Raise `ValueError` if this layer cannot change to `hardware`. All layers are asked before any changes."""
@@ -72,6 +100,44 @@ class ChipLayer(nn.Module, Generic[H]):
         Gather statistics in `forward`, and set the ranges after the `yield`, which is reached only on success.
         """
         yield
+
+    @contextmanager
+    def calibrated_with(self, asked: Calibration) -> Iterator[None]:
+        self.calibrating = asked
+        try:
+            with self.calibration():
+                yield
+        finally:
+            del self.calibrating
+
+    @property
+    def calibration_options(self) -> tuple[str, ...]:
+        """Those of "quantile" and "adc" that `calibration` follows. It finds them in `self.calibrating`."""
+        return ()
+
+    @property
+    def input_range(self) -> float | None:
+        """The input that full scale stands for, or None if it has no such fixed value now."""
+        return None
+
+    def set_input_range(self, value: float) -> None:
+        """Called only if `has_input_range` is not None."""
+        raise GraphError(f'The range of "{display(self.name)}" cannot be set: {type(self).__name__} has no way to.')
+
+    @property
+    def takes_headroom(self) -> bool:
+        """Whether each input is its own range, times the `headroom` of `self.adapted`."""
+        return False
+
+    def tiling(self, product: Product) -> str:
+        """How its matrix is cut up, for `summary`."""
+        return ""
+
+    def facts(self, product: Product) -> LayerFacts:
+        known = "" if self.has_input_range is None else "set" if self.has_input_range else "unset"
+        size = "per vector" if self.takes_headroom else known if self.input_range is None else f"{self.input_range:.3g}"
+        facts = LayerFacts(self.tiling(product), size)
+        return facts if self.adapted is None else self.adapted.added_to(facts, product)
 
     def program(self, seed: int, product: Product) -> None:
         """Become a new instance of the chip: the one that `seed` picks."""
@@ -142,10 +208,25 @@ class ChipLayer(nn.Module, Generic[H]):
                 self.check_age(state.age)
                 self.drift(state.age, product)
         if state.calibration is not None:
-            state.calibration.enter_context(self.calibration())
+            state.calibration.enter_context(self.calibrated_with(state.calibrating))
 
     def extra_repr(self) -> str:
         return repr(self.hardware)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Only an adapted layer has keys for its corrections, so a checkpoint says whether there are any."""
+        own = f"{prefix}adaptation."
+        given = {key.removeprefix(own): value for key, value in state.items() if key.startswith(own)}
+        if given:
+            self.set_adaptation(Adaptation.shaped_like(given))
+        elif self.adapted is not None and self._is_loaded_from(state, prefix):
+            self.set_adaptation(None)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    def _is_loaded_from(self, state: dict[str, Any], prefix: str) -> bool:
+        """With `strict=False`, a checkpoint may leave a whole layer out."""
+        keys = [key for key in self.state_dict() if not key.startswith("adaptation.")]
+        return not keys or any(prefix + key in state for key in keys)
 
 
 class ProgrammedLayer(ChipLayer[H]):
@@ -257,8 +338,9 @@ class ProgrammedLayer(ChipLayer[H]):
             return self._cache[2]
         # What is kept must also serve a later call that wants gradients, or has no autocast.
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(matrix.device.type, enabled=False):
-            trained = trained.clone()
-            matrix = trained if unspliced else matrix.clone()
+            copy = Tensor.clone if self.adapted is None else self.adapted.lasting_copy
+            trained = copy(trained)
+            matrix = trained if unspliced else copy(matrix)
             self._cache = trained, matrix, self.realise(matrix, product)
         return self._cache[2]
 
@@ -285,16 +367,17 @@ class ProgrammedLayer(ChipLayer[H]):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
     ) -> None:
-        state, instance = dict(state), (self.seed, self.age)
+        instance, unexpected = (self.seed, self.age), rest[0]
         for name in self.saved:
             if prefix + name in state:
-                setattr(self, name, state.pop(prefix + name).item())
+                setattr(self, name, state[prefix + name].item())
             elif strict:
                 missing.append(prefix + name)
         if self._open_row():
             self.seed, self.age = instance
         self._cache = None
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
+        unexpected[:] = [key for key in unexpected if key not in {prefix + name for name in self.saved}]
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_cache": None}

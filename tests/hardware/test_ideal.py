@@ -27,7 +27,8 @@ VALUES = {
     | dict.fromkeys(("out_bound", "out_noise", "read_noise", "train_noise", "clip_sigma"), (0.1, 0.5))
     | dict.fromkeys(("stuck_off", "stuck_on"), (0.1, 0.5))
     | dict.fromkeys(("drift_compensation", "learn_range"), (True, False))
-    | {"ir_drop": (1e3, 1e4), "device": (PCM(), ReRAM()), "train_age": (1e3, 1e7)},
+    | {"ir_drop": (1e3, 1e4), "device": (PCM(), ReRAM()), "train_age": (1e3, 1e7)}
+    | {"input_range": ("per_vector", "static")},
     MZIMesh: dict.fromkeys(("heater_error", "crosstalk", "phase_noise", "splitter_error"), (0.01, 0.1))
     | {"phase_bits": (4, 6), "phase_lock": (False, True)}
     | DETECTOR,

@@ -167,7 +167,9 @@ def test_autorange_equals_the_formula_before_any_training(engine, training):
     expected = rounded(sums / (3 * rms(sums))) * 3 * rms(sums) + layer.bias[:, None]
     y, grad, wanted = net(x), torch.randn_like(expected), [x, *layer.parameters()]
     torch.testing.assert_close(y, expected)
-    torch.testing.assert_close(torch.autograd.grad(y, wanted, grad), torch.autograd.grad(expected, wanted, grad))
+    # A weight's gradient sums terms of up to 1,000, in an order that depends on the processor.
+    grads, expected_grads = (torch.autograd.grad(one, wanted, grad) for one in (y, expected))
+    torch.testing.assert_close(grads, expected_grads, rtol=1e-5, atol=1e-4)
 
 
 def test_autorange_rescues_small_weights():

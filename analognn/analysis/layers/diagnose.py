@@ -6,17 +6,18 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from analognn._torch_private import in_backward
 from analognn.analysis.grouping import EffectTallies, Layers
 from analognn.analysis.isolation import untouched
-from analognn.analysis.probing import LossFunction, ProbedPass, Readings, checked_loss
+from analognn.analysis.probing import LossFunction, ProbedPass, checked_loss
 from analognn.analysis.to_json import to_plain
 from analognn.graph import Network
-from analognn.graph.introspect import Edge, EditList, display, generators_restored, planner_of
+from analognn.graph.introspect import Edge, EditList, copy_tree, display, generators_restored, planner_of
 from analognn.kernels import derive, next_key, observe, stream_id
 
 
@@ -103,103 +104,139 @@ def diagnose(net: Network, loss_fn: LossFunction | None, args: Any, kwargs: dict
         >>> [row.layer for row in ann.analysis.diagnose(net, torch.sum, x).layers]
         ['0', '2']
     """
-    loss_fn, tallies = checked_loss(loss_fn), EffectTallies()
+    loss_fn, tallies, planner = checked_loss(loss_fn), EffectTallies(), planner_of(net)
     with untouched(net), torch.set_grad_enabled(loss_fn is not None):
         with generators_restored():
             seed = next_key()
-        bare = Network(net.source, EditList(), planner_of(net).example)
+        arguments = copy_tree((args if type(args) is tuple else (args,), dict(kwargs or {})))
+        layers = Layers(planner.plan_for(*arguments))
+        digital = _Digital(Network(net.source, EditList(), planner.example), seed, layers).run(loss_fn, args, kwargs)
         with observe(tallies):
-            analog = _Aligned(net, seed).run(loss_fn, args, kwargs)
-        layers = Layers(planner_of(net).plan_for(*analog.arguments))
-        digital = _Aligned(bare, seed).run(loss_fn, args, kwargs)
+            analog = _Compared(net, digital, alone=False).run(loss_fn, args, kwargs)
+        layers = Layers(planner.plan_for(*arguments))  # that call may have added effects
+        cosines = {
+            layer: _cosine((analog.gradient(p), digital.gradient(p)) for p in parameters)
+            for layer, parameters in layers.parameters.items()
+        }
+        analog.forget_gradients()
+        digital.forget_gradients()
         # Each analog layer again, on the digital model's input, so that none is blamed for what it was given.
-        local = _Aligned(net, seed, _outputs(digital, layers)).run(None, args, kwargs)
-    sites = {
-        name: _snr(analog.readings, digital.readings, [name])
-        for name, reading in analog.readings.items()
-        if reading.edge.kind == "param"
-        or (reading.edge.kind != "between" and reading.edge.frame.path in layers.parameters)
-    }
+        local = _Compared(net, digital, alone=True).run(None, args, kwargs)
     clipped = {layers.info(effect).name: tally.share for effect, tally in tallies.items() if tally.share is not None}
     return Diagnosis(
-        tuple(_rows(layers, tallies, analog, digital, local)),
-        {name: snr for name, snr in sites.items() if snr is not None},
+        tuple(_rows(layers, tallies, analog, local, cosines)),
+        {name: _snr([powers]) for name, powers in analog.powers.items()},
         clipped,
-        _outputs(analog, layers),
+        analog.outputs,
     )
-
-
-def _is_output(edge: Edge, layers: Layers) -> bool:
-    return edge.kind == "after" and edge.frame.path in layers.parameters
-
-
-def _outputs(step: ProbedPass, layers: Layers) -> dict[str, Tensor]:
-    return {name: reading.value for name, reading in step.readings.items() if _is_output(reading.edge, layers)}
 
 
 class _Aligned(ProbedPass):
     """Reseeds torch round every module, so that dropout is the same whatever else has drawn numbers."""
 
-    def __init__(self, net: Network, seed: int, given: dict[str, Tensor] | None = None) -> None:
-        super().__init__(net, lambda edge: not edge.point)
-        self._seed, self._given = seed, given or {}
+    def __init__(self, net: Network, seed: int, layers: Layers) -> None:
+        super().__init__(net)
+        self.seed, self.layers = seed, layers
 
-    def run(self, loss_fn: LossFunction | None, args: Any, kwargs: dict[str, Any] | None) -> _Aligned:
+    def run(self, loss_fn: LossFunction | None, args: Any, kwargs: dict[str, Any] | None) -> Self:
         with untouched(self._net):
             self.forward(args, kwargs)
             if loss_fn is not None:
                 self.descend(loss_fn)
+        self.output = None
         return self
 
     def probe(self, edge: Edge, x: Tensor) -> Tensor:
         if edge.kind in ("before", "after") and not edge.frame.is_operation:
-            seed = derive(self._seed, stream_id(edge.name))
+            seed = derive(self.seed, stream_id(edge.name))
             torch.default_generator.manual_seed(seed)
             if torch.cuda.is_initialized():
                 torch.cuda.manual_seed_all(seed)
-        x, other = super().probe(edge, x), self._given.get(edge.name)
-        return other.to(x, copy=True) if other is not None and _comparable(other, x) else x
+        is_of_a_layer = edge.kind in ("before", "after") and edge.frame.path in self.layers.parameters
+        return self.look(edge, x) if (is_of_a_layer or edge.kind == "param") and not in_backward() else x
+
+    def look(self, edge: Edge, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class _Digital(_Aligned):
+    """Keeps each layer's input and output. Parameters are not copied, as they are there to compare with anyway."""
+
+    def __init__(self, net: Network, seed: int, layers: Layers) -> None:
+        super().__init__(net, seed, layers)
+        self.values: dict[str, Tensor] = {}
+
+    def look(self, edge: Edge, x: Tensor) -> Tensor:
+        is_shared = edge.kind == "param" and isinstance(x, nn.Parameter)
+        self.values[edge.name] = x.detach() if is_shared else x.detach().clone()
+        return x
+
+
+class _Compared(_Aligned):
+    """Compares each tensor as it comes. With `alone`, each layer's output then gives way to the digital one."""
+
+    def __init__(self, net: Network, digital: _Digital, alone: bool) -> None:
+        super().__init__(net, digital.seed, digital.layers)
+        self._digital, self._alone = digital.values, alone
+        self.powers: dict[str, tuple[float, float]] = {}  # of the signal and of the error, by site
+        self.sites: dict[str, list[str]] = defaultdict(list)  # of each layer's outputs
+        self.outputs: dict[str, Tensor] = {}
+
+    def look(self, edge: Edge, x: Tensor) -> Tensor:
+        if edge.kind == "after":
+            self.sites[edge.frame.path].append(edge.name)
+            if not self._alone:
+                self.outputs[edge.name] = x.detach().clone()
+        ideal = self._digital.get(edge.name)
+        if ideal is None or x.is_nested or ideal.is_nested or x.shape != ideal.shape:
+            return x
+        if edge.kind == "after" or not self._alone:
+            self.powers[edge.name] = _powers(x.detach(), ideal)
+        return ideal.to(x, copy=True) if self._alone and edge.kind == "after" else x
+
+    def snr(self, layer: str) -> float | None:
+        found = [self.powers[name] for name in self.sites[layer] if name in self.powers]
+        return _snr(found) if found else None
 
 
 def _rows(
-    layers: Layers, tallies: EffectTallies, analog: ProbedPass, digital: ProbedPass, local: ProbedPass
+    layers: Layers, tallies: EffectTallies, analog: _Compared, local: _Compared, cosines: dict[str, float | None]
 ) -> Iterator[LayerQuality]:
-    outputs, clipping = defaultdict(list), defaultdict(list)
-    for name, reading in analog.readings.items():
-        if _is_output(reading.edge, layers):
-            outputs[reading.edge.frame.path].append(name)
+    clipping = defaultdict(list)
     for effect, tally in tallies.items():
         if tally.share is not None and (info := layers.info(effect)).forward:
             clipping[info.layer].append((tally.share, info.name))
-    for layer, names in outputs.items():
-        own = _snr(local.readings, digital.readings, names)
+    for layer in analog.sites:
+        own = local.snr(layer)
         share, where = max(clipping[layer], default=(None, None))
+        bits = None if own is None else (own - 1.76) / 6.02
         yield LayerQuality(
-            display(layer),
-            _snr(analog.readings, digital.readings, names),
-            own,
-            None if own is None else (own - 1.76) / 6.02,
-            share,
-            where if share else None,
-            _cosine((analog.gradient(p), digital.gradient(p)) for p in layers.parameters[layer]),
+            display(layer), analog.snr(layer), own, bits, share, where if share else None, cosines.get(layer)
         )
 
 
-def _comparable(a: Tensor, b: Tensor) -> bool:
-    return not (a.is_nested or b.is_nested) and a.shape == b.shape
+def _pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Side by side in double precision, in which a large tensor would not fit at once."""
+    wide = torch.complex128 if any(x.is_complex() for x in tensors) else torch.float64
+    for parts in zip(*(x.to_dense().flatten().split(2**20) for x in tensors), strict=True):
+        yield tuple(part.to("cpu", wide) for part in parts)
 
 
-def _power(x: Tensor) -> float:
-    return float(x.to_dense().abs().to("cpu", torch.float64).square().sum())
+def _dot(a: Tensor, b: Tensor) -> float:
+    return float(torch.vdot(a, b).real)
 
 
-def _snr(actual: Readings, ideal: Readings, names: list[str]) -> float | None:
-    pairs = [(actual[name].value, ideal[name].value) for name in names if name in ideal and name in actual]
-    if not (pairs := [(a, b) for a, b in pairs if _comparable(a, b)]):
-        return None
-    # Equal infinities, as in an attention mask, are neither signal nor error.
-    signal = sum(_power(torch.where(b.isinf(), 0, b)) for _, b in pairs)
-    error = sum(_power(torch.where(a == b, 0, a - b)) for a, b in pairs)
+def _powers(actual: Tensor, ideal: Tensor) -> tuple[float, float]:
+    """Equal infinities, as in an attention mask, are neither signal nor error."""
+    signal = error = 0.0
+    for a, b in _pieces(actual, ideal):
+        finite, difference = torch.where(b.isinf(), 0, b), torch.where(a == b, 0, a - b)
+        signal, error = signal + _dot(finite, finite), error + _dot(difference, difference)
+    return signal, error
+
+
+def _snr(powers: list[tuple[float, float]]) -> float:
+    signal, error = map(sum, zip(*powers, strict=True))
     if not error:
         return math.inf
     return -math.inf if signal / error == 0 else 10 * math.log10(signal / error)
@@ -209,11 +246,10 @@ def _cosine(pairs: Iterable[tuple[Tensor | None, Tensor | None]]) -> float | Non
     """A gradient that never arrived counts as 0. So does the cosine, if none of it did."""
     product = used_power = true_power = 0.0
     for used, true in pairs:
-        used_power += 0.0 if used is None else _power(used)
-        true_power += 0.0 if true is None else _power(true)
+        used_power += 0.0 if used is None else sum(_dot(a, a) for (a,) in _pieces(used))
+        true_power += 0.0 if true is None else sum(_dot(a, a) for (a,) in _pieces(true))
         if used is not None and true is not None:
-            wide = torch.promote_types(used.dtype, torch.float64)
-            product += float(torch.vdot(*(g.to_dense().flatten().to("cpu", wide) for g in (used, true))).real)
+            product += sum(_dot(a, b) for a, b in _pieces(used, true))
     if not true_power:
         return None
     return product / math.sqrt(used_power * true_power) if used_power else 0.0

@@ -18,6 +18,7 @@ from analognn.experiment import loop
 from analognn.experiment.data.split import Split
 from analognn.experiment.recipe.choice import Recipe
 from analognn.graph.introspect import warn
+from analognn.hardware.deployment.calibrate import set_ranges
 
 _CALIBRATION_IMAGES = 1024
 _TRIAL_IMAGES = 512  # to tell whether a network has learned anything
@@ -81,7 +82,7 @@ class Coach:
     def calibrate(self) -> None:
         if chips_of(self.net):
             device, images = loop.device_of(self.net), self.images.subset(_CALIBRATION_IMAGES)
-            hardware.calibrate(self.net, [x.to(device) for x, _ in images.batches(self.batch_size)])
+            set_ranges(self.net, [x.to(device) for x, _ in images.batches(self.batch_size)])
 
     def rates(self, epoch: int, steps: int, lr: float, decay: Callable[[float], float]) -> Iterator[float]:
         """From the start of `epoch` on. One decay spans all epochs, of `steps` each."""

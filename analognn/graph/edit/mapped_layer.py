@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from analognn._wording import quoted
-from analognn.graph.chip import ChipPoint, ChipState
+from analognn.graph.chip import ChipPoint, ChipState, LayerFacts
 from analognn.graph.edit.sites import Edge, ResolvedSite
 from analognn.graph.errors import GraphError, warn
 from analognn.graph.model.rng_state import generators_restored
@@ -17,6 +21,35 @@ from analognn.graph.product import Hardware, Product
 from analognn.graph.recording.trace import Frame
 from analognn.graph.runtime.run_state import RunState
 from analognn.kernels import derive, stream_id
+
+
+class LayerCall(NamedTuple):
+    """One use of a converted layer, before it is computed."""
+
+    layer: MappedLayer
+    x: Tensor
+    matrix: Tensor
+    bias: Tensor | None
+    product: Product
+
+    def digital(self) -> Tensor:
+        return self.product(self.x, self.matrix, self.bias)
+
+    def on_chip(self) -> Tensor:
+        return self.layer.module(self.x, self.matrix, self.bias, self.product)
+
+
+_compute: ContextVar[Callable[[LayerCall], Tensor] | None] = ContextVar("compute", default=None)
+
+
+@contextmanager
+def layers_computed_by(compute: Callable[[LayerCall], Tensor]) -> Iterator[None]:
+    """Inside, `compute` gives the result of every converted layer. It can measure a layer, or pass its chip by."""
+    token = _compute.set(compute)
+    try:
+        yield
+    finally:
+        _compute.reset(token)
 
 
 @dataclass(eq=False)
@@ -45,10 +78,12 @@ class MappedLayer:
             product.storage.computed = weight.detach()
         if not self.enabled:
             return product(x, matrix, bias)
-        if self.ranged_with is not None:
+        if (compute := _compute.get()) is None and self.ranged_with is not None:
             self._check_range(self.ranged_with)
         use = run.uses[self] = run.uses.get(self, 0) + 1
         with run.noise_scope(self._stream if use == 1 else derive(self._stream, use)):
+            if compute is not None:
+                return compute(LayerCall(self, x, matrix, bias, product))
             return self.module(x, matrix, bias, product)
 
     @property
@@ -106,6 +141,9 @@ class MappedLayer:
 
     def points(self) -> dict[str, ChipPoint]:
         return getattr(self.module, "chip_points", lambda product: {})(self.product)
+
+    def facts(self) -> LayerFacts:
+        return getattr(self.module, "facts", lambda product: LayerFacts())(self.product)
 
     def edge(self, point: str, tile: int) -> Edge:
         return Edge("on_chip", Frame(self.name, 1, Frame(self.path, 1, None)), tile, point=point)

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from torch import nn
 
+from analognn.graph.chip import LayerFacts
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.kinds import Detach, Route, Rule, Splice
 from analognn.graph.edit.sites import Edge, module_path
@@ -51,12 +52,20 @@ def summarise(plan: Plan, obstacle: Obstacle | None) -> Summary:
             kinds.setdefault(found.product.name, "product")
     for step in program.steps:
         chips.update({name: type(hardware).__name__ for name, hardware in hardware_of(step).items()})
-    analog, total = _note_digital_work(program, notes)
-    rows = [
-        (row, kinds.get(row, ""), chips.get(row, ""), "\n".join(edits[row]), "\n".join(notes[row]))
-        for row in {**kinds, **chips, **edits, **notes}
-    ]
-    lines = [tabulate(rows, ("layer", "type", "hardware", "edits", "notes"), disable_numparse=True), ""]
+    facts = {layer.name: layer.facts() for layer in program.edit_list.layers()}
+    layouts = {
+        layer.name: (f"{layer.product.rows} × {layer.product.outputs}", *facts[layer.name][:2])
+        for layer in program.edit_list.layers()
+    }
+    for name in chips:
+        notes[name].update(dict.fromkeys(facts[name].notes))
+    analog, total = _note_digital_work(program, facts, notes)
+    headers = ["layer", "type", "hardware", *(("matrix", "tiles", "range") if chips else ()), "edits", "notes"]
+    rows = []
+    for row in {**kinds, **chips, **edits, **notes}:
+        layout = layouts[row] if row in chips else ("", "", "") if chips else ()
+        rows.append((row, kinds.get(row, ""), chips.get(row, ""), *layout, *map("\n".join, (edits[row], notes[row]))))
+    lines = [tabulate(rows, headers, disable_numparse=True), ""]
     lines += sorted({repr(hardware) for step in program.steps for hardware in hardware_of(step).values()})
     share = analog / total if total else 0.0
     shown = f"{min(share, 0.999):.1%}" if analog < total else f"{share:.1%}"  # never round up to all
@@ -109,13 +118,18 @@ def _row(edge: Edge) -> tuple[str, str]:
     return display(module_path(frame)), where + (f" #{frame.number}" if frame.number > 1 else "")
 
 
-def _note_digital_work(program: Program, notes: dict[str, dict[str, None]]) -> tuple[int, int]:
+def _note_digital_work(
+    program: Program, facts: dict[str, LayerFacts], notes: dict[str, dict[str, None]]
+) -> tuple[int, int]:
     conversions = program.edit_list.of(Conversion)
     analog = total = 0
     for frame, found, count in program.trace.work:
         total += count
         if found is not None and any(conversion.covers(found.parameter, frame) for conversion in conversions):
-            analog += count
+            product, own = found.product, facts.get(found.product.name, LayerFacts())
+            vectors = count // max(product.rows * product.outputs, 1)
+            analog += count - vectors * own.digital_rows * product.outputs
+            total += round(vectors * own.extra_work)
         elif found is None:
             notes[display(frame.path)]["digital: a product without a plain weight matrix"] = None
         else:

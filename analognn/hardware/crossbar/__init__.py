@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
+from itertools import takewhile
 from typing import Any, Literal, Self
 
 from torch import nn
@@ -46,6 +47,8 @@ class Crossbar(Description):
         stuck_on: The share of devices that stay at the highest.
         learn_range: Whether the optimiser adjusts each layer's input range.
         train_age: Training prepares for every age up to this many seconds, if the device drifts.
+        input_range: "static" gives each layer one range, which training or `calibrate` sets. With "per_vector", each
+            input vector is scaled by its own largest magnitude, which the chip must then find as it runs.
 
     Raises:
         TypeError: A setting is of the wrong type.
@@ -66,21 +69,26 @@ class Crossbar(Description):
     out_noise: float = setting(0.04, off=0.0, at_least=0)
     read_noise: float = setting(0.0175, off=0.0, at_least=0)
     ir_drop: float = setting(1.0, off=0.0, at_least=0)
-    train_noise: float = setting(0.05, off=0.0, at_least=0)
-    clip_sigma: float | Literal["auto"] | None = setting("auto", off=None, above=0)
+    train_noise: float = setting(0.05, off=0.0, at_least=0, ranked=False)
+    clip_sigma: float | Literal["auto"] | None = setting("auto", off=None, above=0, ranked=False)
     device: Device | None = setting(PCM(), off=None)  # noqa: RUF009
-    drift_compensation: bool = setting(True, off=False, brings=("device",))
+    drift_compensation: bool = setting(True, off=False, brings=("device",), ranked=False)
     stuck_off: float = setting(0.0, off=0.0, at_least=0, at_most=1)
     stuck_on: float = setting(0.0, off=0.0, at_least=0, at_most=1)
     learn_range: bool = setting(True, idle=(False,), acts_through=("dac_bits",))
-    train_age: float | None = setting(31_536_000.0, off=None, above=0, brings=("device",))
+    train_age: float | None = setting(31_536_000.0, off=None, above=0, brings=("device",), ranked=False)
+    input_range: Literal["static", "per_vector"] = setting(
+        "static", idle=("static",), acts_through=("dac_bits", "adc_bits", "out_bound", "out_noise", "ir_drop")
+    )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"train_age": None} | state)  # a chip that was stored without it keeps its recipe
+        vars(self).update(
+            {"train_age": None, "input_range": "static"} | state
+        )  # a chip that was stored without it keeps its recipe
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        earlier = [field.name for field in fields(Crossbar) if field.name != "train_age"]
+        earlier = takewhile("train_age".__ne__, (field.name for field in fields(Crossbar)))
         if isinstance(values, Mapping) and all(name in values for name in earlier):  # written out before it existed
             values = {"train_age": None, **values}
         return super().from_dict(values)
@@ -91,6 +99,15 @@ class Crossbar(Description):
                 f"Crossbar(stuck_off={self.stuck_off}, stuck_on={self.stuck_on}): these are shares of the same "
                 "devices, so their sum must be at most 1."
             )
+
+    def without(self, names: Collection[str]) -> Self:
+        """An ADC needs a bound. To lose only its saturation, it gets many more levels with the same step."""
+        bits, bound = self.adc_bits, self.out_bound
+        if "out_bound" not in names or "adc_bits" in names or bound is None or bits is None or not 1 < bits < 20:
+            return super().without(names)
+        wider = min(bits + 10, 24)
+        chip = super().without(set(names) - {"out_bound"})
+        return chip.replace(adc_bits=wider, out_bound=bound * (2 ** (wider - 1) - 1) / (2 ** (bits - 1) - 1))
 
     def build(self, product: Product) -> nn.Module:
         return CrossbarLayer(self, product)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 
 from analognn._torch_private import MODULE_INTERNALS, active_ddp, direct_apply, in_backward, is_plain_eager, is_wrapped
 from analognn.graph import Product
@@ -20,6 +20,8 @@ from analognn.graph.introspect import current_host, display, warn
 from analognn.hardware import after_step
 from analognn.hardware.crossbar.part import Part
 from analognn.hardware.functorch_support import on_plain_tensors
+from analognn.hardware.layer import QUANTILE
+from analognn.hardware.quantile import Quantile
 from analognn.hardware.statistics import TINY, in_training, moments, pooled_mean, wide
 from analognn.kernels.ir.expr import Expr, where
 from analognn.kernels.reductions import Sums
@@ -30,17 +32,16 @@ WARM_UP_STEPS, WARM_UP_SIGMAS = 100, 3.0
 OFF_CENTRE = 0.5  # a mean of more than this many deviations is added to the warm-up's range
 PATIENCE = 5  # steps after which a second optimiser would have shown itself
 DECAY, DECAY_BELOW = 0.001, 0.05  # the pull towards a narrower range, while under this share of inputs is clipped
-QUANTILE = 0.99995
 _FITS_ANY_DTYPE = 65504.0  # `new_full` raises where a product would overflow to infinity
-KEPT = 2**16  # values that calibration holds: enough for an exact quantile of 1.3e9 inputs
 _KEPT = MODULE_INTERNALS | {"training", "_steps", "_largest", "_written", "_waited", "_first_weights"}
 
 
 class InputRange(Part):
     """The value of a layer's input that the DAC's full scale stands for.
 
-    Until it is set, each input vector is its own range. Calibration or the first optimiser step sets it. A forward only
-    gathers statistics, and `limit` changes only after a step. So checkpointing can repeat a forward exactly.
+    Until it is set, each input vector is its own range. With `input_range="per_vector"` that stays so. Otherwise
+    calibration or the first optimiser step sets it. A forward only gathers statistics, and `limit` changes only after a
+    step. So checkpointing can repeat a forward exactly.
 
     It is a part of a crossbar. To change it, subclass it, and return that from `Crossbar.build_range`.
 
@@ -70,13 +71,13 @@ class InputRange(Part):
         super().__init__(chip)
         # Only clipping pushes the range out. Without a DAC, decay would shrink it, and the noise with it, for free.
         # This is kept apart from `requires_grad`, which unfreezing a whole network would turn on.
-        self.learns = chip.learn_range and chip.dac_bits is not None
+        self.learns = chip.learn_range and chip.dac_bits is not None and chip.input_range == "static"
         self.limit = nn.Parameter(torch.tensor(START), requires_grad=self.learns)
         self.register_buffer("estimate", torch.tensor(START))
         self.register_buffer("batches", torch.tensor(0))
         self.register_buffer("steps", torch.tensor(0))
         self._steps = 0  # `steps` again, so that a training step need not wait for a GPU to read it
-        self._largest: _Largest | None = None
+        self._largest: Quantile | None = None
 
     def continuing(self, old: InputRange) -> InputRange:
         """The range that follows `old` after `configure`. It has the same `limit`, which an optimiser may hold."""
@@ -92,6 +93,8 @@ class InputRange(Part):
 
     def measure(self, x: Tensor, product: Product) -> Tensor:
         """The range for this call, without a gradient. It broadcasts against both the input and the result."""
+        if self.chip.input_range == "per_vector":
+            return own_range(x, product)
         if not self.training:
             self._steps = int(self.steps)  # weight averaging writes to buffers directly
         elif self._steps < WARM_UP_STEPS:
@@ -103,9 +106,7 @@ class InputRange(Part):
             limit = wide(self.limit.detach())
             # On the CPU, a look at the value costs less than two tiny operations.
             return limit if limit.is_cpu and is_plain_eager() and limit.item() >= TINY else limit.abs().clamp_min_(TINY)
-        # An axis of zero length has no largest value, and only the batch can be one.
-        magnitudes = x.detach().abs().nan_to_num_(0.0, 0.0)
-        return wide(magnitudes.amax(tuple(range(product.channel_dim, 0)), keepdim=True)).clamp_min_(TINY)
+        return own_range(x, product)
 
     def learn(self, x: Tensor, driven: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
         """`driven` and `matrix` as they are. The backward pass through them also gives `limit` its gradient.
@@ -126,21 +127,20 @@ class InputRange(Part):
         return self._largest is not None
 
     @contextmanager
-    def calibration(self) -> Iterator[None]:
-        self._largest = largest = _Largest()
+    def calibration(self, quantile: float = QUANTILE) -> Iterator[None]:
+        self._largest = largest = Quantile(quantile)
         try:
             yield
         finally:
             self._largest = None
-        value = largest.quantile()
-        if largest.ddp is not None:
-            shared = torch.tensor(value, device=self.limit.device)
-            distributed.all_reduce(shared, distributed.ReduceOp.MAX, largest.ddp.process_group)
-            value = float(shared)
-        if value:
-            with torch.no_grad():
-                self.limit.fill_(value)
-            self._count(WARM_UP_STEPS)
+        if value := largest.value(self.limit.device):
+            self.fix(value)
+
+    def fix(self, value: float) -> None:
+        """Set the range. Training then learns it from there, with no warm-up."""
+        with torch.no_grad():
+            self.limit.fill_(value)
+        self._count(WARM_UP_STEPS)
 
     def calibrate_on(self, x: Tensor) -> None:
         assert self._largest is not None
@@ -239,6 +239,13 @@ class InputRange(Part):
         after_step.cancel(self)
 
 
+def own_range(x: Tensor, product: Product) -> Tensor:
+    """The largest magnitude of each input vector, or for a convolution of each sample."""
+    # An axis of zero length has no largest value, and only the batch can be one.
+    magnitudes = x.detach().abs().nan_to_num_(0.0, 0.0)
+    return wide(magnitudes.amax(tuple(range(product.channel_dim, 0)), keepdim=True)).clamp_min_(TINY)
+
+
 def _agree(ddp: Any) -> list[InputRange]:
     """Pool the ranks' estimates."""
     if ranges := [each for each in in_training(ddp, InputRange) if each._steps < WARM_UP_STEPS]:
@@ -304,29 +311,3 @@ class _TransformedRangeGradient(_RangeGradient):
 
 
 _apply_directly = direct_apply(_RangeGradient)
-
-
-class _Largest:
-    """The largest finite magnitudes seen: all that a high quantile needs."""
-
-    def __init__(self) -> None:
-        self.values = torch.empty(0, dtype=torch.float64, device="cpu")
-        self.count = 0
-        self.ddp: Any = None
-
-    def add(self, x: Tensor) -> None:
-        magnitudes = x.detach().abs().flatten()
-        finite = magnitudes.isfinite()
-        self.count += int(finite.sum())
-        floor = float(self.values[-1]) if len(self.values) == KEPT else -1.0
-        values = torch.cat([self.values, magnitudes[finite & (magnitudes > floor)].to("cpu", torch.float64)])
-        self.values = values.topk(min(KEPT, len(values))).values
-        self.ddp = active_ddp()
-
-    def quantile(self) -> float:
-        """0 if there was no signal."""
-        if not self.count:
-            return 0.0
-        rank = min((1 - QUANTILE) * (self.count - 1), len(self.values) - 1)
-        value = torch.lerp(self.values[math.floor(rank)], self.values[math.ceil(rank)], rank % 1)
-        return float(value or self.values[0])  # a signal so sparse that the quantile is 0 still needs a range

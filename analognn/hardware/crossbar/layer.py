@@ -10,8 +10,8 @@ inside its one loop. The backward pass is then the digital one, masked where a c
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -26,11 +26,14 @@ from analognn.hardware.analog_product import analog_product
 from analognn.hardware.crossbar.ageing import Aged, ages_to_train_for
 from analognn.hardware.crossbar.array import CrossbarArray
 from analognn.hardware.crossbar.effects import Normalize, Rescale
+from analognn.hardware.crossbar.input_range import own_range
 from analognn.hardware.crossbar.mapping import WeightMapping
+from analognn.hardware.crossbar.part import Part
 from analognn.hardware.crossbar.programming import program_tiles
 from analognn.hardware.crossbar.read_out import ReadOut
 from analognn.hardware.crossbar.update_rule import RELEASED_SIGMAS, UpdateRule, clip, harm_of_clipping
-from analognn.hardware.layer import ProgrammedLayer
+from analognn.hardware.layer import Calibration, ProgrammedLayer
+from analognn.hardware.quantile import Quantile
 from analognn.hardware.tiles import Tiles, cut
 from analognn.kernels import Chain, Elementwise, StraightThrough, straight_through
 from analognn.kernels.elementwise import operand_names
@@ -52,6 +55,8 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
     saved: ClassVar[dict[str, torch.dtype]] = ProgrammedLayer.saved | {"trained": torch.bool}
     _steps = 0
     _seen: tuple[int, int] | None = None  # the weights that the update rule last looked at, and their version
+    _sums: Quantile | None = None  # their sizes, while `calibrate` fits the ADC
+    _described_bound: float | None = None  # the chip's `out_bound`, if `calibrate` has put another in its place
 
     def __init__(self, hardware: Crossbar, product: Product) -> None:
         super().__init__(hardware, product)
@@ -107,6 +112,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         input_range = self.range
         if input_range.calibrating:
             input_range.calibrate_on(x)
+            self._measure_sums(x, matrix, product)
             return product(x, matrix, bias)
         if self.training and self._updates:
             self._expect_step(product)
@@ -114,6 +120,8 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         matrix, held, scales = self._weights(matrix, tiles)
         product.report(held, bias)
         limit = input_range.measure(x, product)
+        if self.takes_headroom:
+            limit = self._with_headroom(limit)
         driven = product.site("inputs")(x, limit, self.inputs, None, unit=limit)
         driven, matrix = input_range.learn(x, driven, matrix)
         total = bias
@@ -121,6 +129,10 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
             total = self._pass(drive, full_scale, matrix, held, scales, tiles, total)
         assert total is not None
         return total
+
+    def _with_headroom(self, limit: Tensor) -> Tensor:
+        adapted = self.adapted
+        return limit if adapted is None or adapted.headroom is None else limit * adapted.headroom.to(limit)
 
     def _updated(self, matrix: Tensor) -> tuple[Tensor]:
         updated = matrix.detach().clone()
@@ -255,16 +267,85 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         super().configure(hardware)
         if type(hardware.device) is not type(old.device):
             self.age = self._starting_age()
+        if hardware.out_bound != old.out_bound:
+            self._described_bound = None
         self.range = hardware.build_range().continuing(self.range)
         self._build_chains()
         self._build_parts()
 
-    def calibration(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return self.range.calibration()
+    @contextmanager
+    def calibration(self) -> Iterator[None]:
+        asked = self.calibrating or Calibration()
+        sums = self._sums = Quantile(asked.quantile) if asked.adc and "adc" in self.calibration_options else None
+        try:
+            with self.range.calibration(asked.quantile):
+                yield
+        finally:
+            self._sums = None
+        if sums is not None and (size := sums.value(self.range.limit.device)):
+            # Drift compensation reads single weights, which are up to 1.
+            self._fit_bound(max(size / (self.input_range or 1.0), 1.0))
+
+    def _measure_sums(self, x: Tensor, matrix: Tensor, product: Product) -> None:
+        """In the tile's units, but for a static range, which is not known yet."""
+        if self._sums is not None:
+            tiles = Tiles(product, cut(matrix.shape[1], self.hardware.rows))
+            x = x / self._with_headroom(own_range(x, product)).to(x.dtype) if self.takes_headroom else x
+            for (tile, start), scale in zip(tiles.placed(matrix), self.mapping.scales(matrix, tiles).T, strict=True):
+                self._sums.add(product(x, tile, start=start) / product.per_output(scale))
+
+    def _fit_bound(self, bound: float | None) -> None:
+        """Give the ADC another range, or with None the one that the chip was described with."""
+        described = self._described_bound or self.hardware.out_bound
+        self._described_bound = None if bound is None else described
+        if (chip := self.hardware.replace(out_bound=bound or described)) != self.hardware:
+            assert self.outputs is not None
+            pairs = zip(list(self.outputs)[1:-1], chip.output_effects(), strict=True)
+            self.outputs = _in_tile_units(Chain, [old if old.state_dict() else new for old, new in pairs])
+            self.hardware, self._cache = chip, None
+            for part in (one for one in self.children() if isinstance(one, Part)):
+                part.chip = chip
+            self.train(self.training)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._described_bound is not None:
+            destination[f"{prefix}out_bound"] = torch.tensor(self.hardware.out_bound, dtype=torch.float64, device="cpu")
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state = dict(state)
+        if self.hardware.out_bound is not None and f"{prefix}out_bound" in state:
+            self._fit_bound(state.pop(f"{prefix}out_bound").item())
+        elif self._described_bound is not None and f"{prefix}seed" in state:
+            self._fit_bound(None)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+    @property
+    def calibration_options(self) -> tuple[str, ...]:
+        return ("quantile",) if self.hardware.out_bound is None else ("quantile", "adc")
+
+    @property
+    def _converts(self) -> bool:
+        return self.inputs is not None or self.outputs is not None
 
     @property
     def has_input_range(self) -> bool | None:
-        return bool(self.range.steps) if self.inputs is not None or self.outputs is not None else None
+        return bool(self.range.steps) if self._converts and not self.takes_headroom else None
+
+    @property
+    def input_range(self) -> float | None:
+        return abs(self.range.limit.item()) if self.has_input_range else None
+
+    def set_input_range(self, value: float) -> None:
+        self.range.fix(value)
+
+    @property
+    def takes_headroom(self) -> bool:
+        return self.hardware.input_range == "per_vector"
+
+    def tiling(self, product: Product) -> str:
+        rows, columns = cut(product.rows, self.hardware.rows), cut(product.outputs, self.hardware.cols)
+        return f"{len(rows) * len(columns)} of {rows[0]} × {columns[0]}"
 
     @property
     def takes_complex(self) -> bool:

@@ -128,4 +128,9 @@ def read_phases(net: nn.Module, only: Any = None) -> dict[str, dict[str, Tensor]
         among = "" if only is None else f" among {only!r}"
         raise ValueError(f"read_phases found no layer on an MZIMesh or a RingBank{among}. Convert the model first.")
     with torch.no_grad():
-        return {layer.name: layer.module.controls(dense(layer.product.read()), layer.product) for layer in layers}
+        return {layer.name: layer.module.controls(_to_be_held(layer), layer.product) for layer in layers}
+
+
+def _to_be_held(layer: Any) -> Tensor:
+    matrix, adapted = dense(layer.product.read()), layer.module.adapted
+    return matrix if adapted is None else adapted.for_the_chip(matrix, layer.product)[0]

@@ -147,6 +147,9 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         """The numbers of groups, of output blocks and of input blocks, which is also the order of the blocks."""
         return self._groups, *(math.ceil(side / self.hardware.size) for side in self._group_shape)
 
+    def tiling(self, product: Product) -> str:
+        return f"{math.prod(self._grid)} of {self.hardware.size} × {self.hardware.size}"
+
     def controls(self, matrix: Tensor, product: Product) -> dict[str, Tensor]:
         """Phases in radians, with the leading axes `[groups, output blocks, input blocks]`.
 

@@ -122,6 +122,10 @@ class RingLayer(PhotonicLayer[RingBank]):
         """Rings weight the power of the light, which has no phase."""
         return False
 
+    def tiling(self, product: Product) -> str:
+        size = min(self.hardware.size, product.rows)
+        return f"{-(-product.rows // size) * product.outputs} of {size} × 1"
+
     def controls(self, matrix: Tensor, product: Product) -> dict[str, Tensor]:
         """`detuning`, `[outputs, rows]`, in radians, and the digital `gain` of each bank, `[outputs, banks]`."""
         hardware, (low, high) = self.hardware, self.weight_range

@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009 (`setting` makes a dataclass field)
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -118,6 +118,17 @@ class SignalChain(Description):
                 settings.setdefault(step, None)
         return super().ideal(**settings)
 
+    def imperfections(self) -> list[str]:
+        sizes = {"precision": "rounding", "leakage": "noise", "normalization": "normalization"}
+        is_on = {"precision": self.precision, "leakage": self.leakage, "normalization": True}
+        return [name for name, step in sizes.items() if is_on[name] and any(self._choice(s, step) for s in _SIGNALS)]
+
+    def without(self, names: Collection[str]) -> Self:
+        """The noise is measured in levels, so `precision` stays and only the rounding goes."""
+        steps = [step for name, step in (("precision", "rounding"), ("normalization",) * 2) if name in names]
+        off = {f"{signal}_{step}": None for signal in _SIGNALS for step in steps}
+        return super().without(set(names) - {"precision"}).replace(**off)
+
     def check(self) -> None:
         for signal in _SIGNALS:
             self._effects(signal)  # Poisson noise cannot reach every leakage
@@ -188,6 +199,13 @@ class SignalChainLayer(ChipLayer[SignalChain]):
     @property
     def has_input_range(self) -> bool | None:
         return bool(self.input_gain.running > 0) if self.hardware.autorange else None
+
+    @property
+    def input_range(self) -> float | None:
+        return float(self.input_gain.running) if self.has_input_range else None
+
+    def set_input_range(self, value: float) -> None:
+        self.input_gain.settle(self.input_gain.running.new_full((), value))
 
     @property
     def takes_complex(self) -> bool:

@@ -84,7 +84,7 @@ class Gain(nn.Module):
             self._seen = None
         if seen:
             levels = torch.stack([level for level, _ in seen]).nan_to_num(0.0, 0.0)
-            self._settle(_mean_of_set(levels, seen[0][1]))
+            self.settle(_mean_of_set(levels, seen[0][1]))
 
     @on_plain_tensors("autorange cannot follow the signal's level. Calibrate the network, and call net.eval().")
     def _observe(self, level: Tensor) -> None:
@@ -102,9 +102,9 @@ class Gain(nn.Module):
         if gains := in_training(ddp, Gain):
             levels = torch.stack([wide(gain.running) for gain in gains])
             for gain, level in zip(gains, _mean_of_set(levels[None], ddp), strict=True):
-                gain._settle(level)
+                gain.settle(level)
 
-    def _settle(self, level: Tensor) -> None:
+    def settle(self, level: Tensor) -> None:
         self.running.copy_(torch.where(level > 0, level, self.running))
         self.held.copy_(self.running)
         after_step.cancel(self)

@@ -1,0 +1,1 @@
+"""Fitting trained weights to a chip, from typical inputs and without training."""

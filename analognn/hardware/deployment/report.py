@@ -1,0 +1,39 @@
+"""What `adapt` tried, and what it kept."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+
+class RemedyTrial(NamedTuple):
+    remedy: str
+    without: float
+    with_it: float
+    kept: bool
+
+
+@dataclass(frozen=True)
+class AdaptReport:
+    """Each row compares two trials that differ in one remedy, and have all those that were on at that time."""
+
+    measure: str  # "KL divergence", "relative error" or "metric"
+    before: float  # with calibration alone
+    after: float
+    remedies: tuple[RemedyTrial, ...]  # in the order in which they were judged
+    analog_share: float | None  # None for a module that contains several networks
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"remedies": [trial._asdict() for trial in self.remedies]}
+
+    def __repr__(self) -> str:
+        from tabulate import tabulate
+
+        rows = [(*trial[:3], "yes" if trial.kept else "no") for trial in self.remedies]
+        table = tabulate(rows, ("remedy", "without it", "with it", "kept"), floatfmt=".4g")
+        what = "The metric" if self.measure == "metric" else f"The {self.measure} from the digital model's output"
+        lines = [table, ""] if rows else []
+        lines.append(f"{what} is {self.after:.4g}. With calibration alone it was {self.before:.4g}.")
+        if self.analog_share is not None:
+            lines.append(f"Analog multiply-accumulates: {self.analog_share:.1%}.")
+        return "\n".join(lines)

@@ -1,0 +1,101 @@
+"""Finding the chips in a network, and putting them back as they were."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from analognn import graph
+from analognn.graph.introspect import Conversion, chosen_conversions
+from analognn.hardware.layer import ChipLayer
+
+
+def conversions_of(net: nn.Module, caller: str) -> list[Conversion]:
+    return [conversion for _, conversion, _ in targets_of(net, caller, None)]
+
+
+def targets_of(net: nn.Module, caller: str, only: Any) -> list[tuple[Any, Conversion, Any]]:
+    """Each conversion in which `only` selects a layer, built or not, with its planner and the selection."""
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"{caller} takes a converted network first, not {type(net).__name__}.")
+    found = [one for one in chosen_conversions(net, only) if one[1].chosen(one[2]) or waiting_layers(*one)]
+    if not found:
+        among = "" if only is None else f" among {only!r}"
+        raise graph.GraphError(f"{caller} found no converted layer{among}. Pass the network that ann.convert returned.")
+    return found
+
+
+def waiting_layers(planner: Any, conversion: Conversion, chosen: Any) -> dict[str, str]:
+    """The names and paths of the chosen layers that may yet be built."""
+    possible = conversion.possible_layers(planner.current_index()).items()
+    return {n: p for n, (p, _) in possible if n not in conversion.added and (chosen is None or chosen.includes(n, p))}
+
+
+def chip_layers(conversions: list[Conversion], chosen: Any = None) -> list[Any]:
+    """A chip may build plain modules, if it has nothing to calibrate, configure, program or age."""
+    return [layer for one in conversions for layer in one.chosen(chosen) if isinstance(layer.module, ChipLayer)]
+
+
+def chip_names(conversions: Iterable[Conversion]) -> str:
+    return " or ".join(sorted({type(conversion.hardware).__name__ for conversion in conversions}))
+
+
+@contextmanager
+def evaluating(net: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients. Afterwards each module has the training flag that it had."""
+    flags = [(module, module.training) for module in net.modules()]
+    net.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, flag in flags:  # parents come first, so a child that differed from its parent differs again
+            if module.training != flag:
+                module.train(flag)
+
+
+class SavedChips:
+    """The state of a network's chips at one moment."""
+
+    def __init__(self, net: nn.Module, caller: str) -> None:
+        self._saved = []
+        for planner, one, _ in targets_of(net, caller, None):
+            layers = {layer.name: copy.deepcopy(layer.module.state_dict()) for layer in one.layers.values()}
+            chips = {layer.name: layer.hardware for layer in one.layers.values()}
+            self._saved.append((planner, one, copy.copy(one.state), layers, chips))
+
+    def restore(self) -> None:
+        """Make each layer the chip that it was. One that was built meanwhile becomes the same chip as the others."""
+        for planner, conversion, state, layers, chips in self._saved:
+            if conversion.state.settings is not state.settings:  # `configure` was called
+                for layer in chip_layers([conversion]):
+                    layer.configure(
+                        chips.get(layer.name) or conversion.hardware_for(layer.name, layer.path, state.settings)
+                    )
+                planner.reconfigured(conversion)
+            vars(conversion.state).update(vars(state))
+            for layer in conversion.layers.values():
+                layer.module.load_state_dict(layers.get(layer.name, conversion.added[layer.name][0].initial))
+                if layer.name not in layers:
+                    layer.take_state(state)
+
+
+@contextmanager
+def restoring(net: nn.Module, caller: str) -> Iterator[None]:
+    saved = SavedChips(net, caller)
+    try:
+        yield
+    finally:
+        saved.restore()
+
+
+def one_number(value: Any) -> float:
+    """What a user's metric returned."""
+    if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
+        raise TypeError(f"The metric returned a {type(value).__name__}. It must return one number.")
+    return float(value)
