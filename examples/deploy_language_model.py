@@ -83,14 +83,10 @@ def main(argv=None):
         print(f"\n{report}\nIt took {seconds:.0f} s. Perplexity: {calibrated:.1f} before, {adapted:.1f} after.")
         return {"calibrate": calibrated, "adapt": adapted}
 
-    # One call for each row, because the next must start again from the network that was only calibrated.
+    rows = ann.hardware.evaluate_chips(net, measure, chips=options.chips, ages=options.ages, progress=False)
     results = {"digital": digital}
     for age in options.ages:
-        rows = [
-            ann.hardware.evaluate_chips(net, measure, chips=[seed], ages=[age], progress=False)[0]
-            for seed in range(options.chips)
-        ]
-        results[age] = {name: statistics.mean(row[name] for row in rows) for name in ("calibrate", "adapt")}
+        results[age] = {key: statistics.mean(r[key] for r in rows if r["age"] == age) for key in ("calibrate", "adapt")}
     print(f"\nMean perplexity over {options.chips} chips (digital: {digital:.1f})")
     for age in options.ages:
         calibrated, adapted = results[age].values()

@@ -31,7 +31,8 @@ def load(options, device):
 
     def batches(split, count):
         for x, labels in split.subset(count).batches(50):
-            yield (F.interpolate(x.to(device), options.size, mode="bilinear") - mean) / std, labels.to(device)
+            x = F.interpolate(x.to(device), options.size, mode="bilinear")
+            yield (x - mean) / std, labels.to(device)  # grey becomes three colours
 
     return model, data, batches
 

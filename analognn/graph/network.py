@@ -374,9 +374,13 @@ class Network(nn.Module):
 
 def _signature(source: nn.Module) -> inspect.Signature | None:
     try:
-        return inspect.signature(source.forward)
+        signature = inspect.signature(source.forward)
     except (TypeError, ValueError):  # compiled code has none
         return None
+    # peft's plain wrapper passes everything on. Trainers look inside one, but cannot tell that a network holds it.
+    if list(signature.parameters) == ["args", "kwargs"] and hasattr(type(source), "get_base_model"):
+        return _signature(source.get_base_model())  # type: ignore[operator]
+    return signature
 
 
 @outside_compiler

@@ -198,10 +198,31 @@ def rotate(x: Tensor, dim: int) -> Tensor:
     """The Hartley transform, a rotation of any size that spreads each element over all. It is its own inverse."""
     if x.is_complex():
         return torch.complex(rotate(x.real, dim), rotate(x.imag, dim))
-    if not x.numel():
-        return x
-    spectrum = torch.fft.fft(x, dim=dim, norm="ortho")
-    return spectrum.real - spectrum.imag
+    return _Rotation.apply(x, dim) if x.numel() else x
+
+
+class _Rotation(torch.autograd.Function):
+    """Its matrix is symmetric, so it is its own derivative. Autograd's way through complex numbers is much slower."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, dim: int) -> Tensor:
+        half = torch.fft.rfft(x, dim=dim, norm="ortho")
+        mirrored = half.narrow(dim, 1, x.shape[dim] - half.shape[dim])
+        return torch.cat([half.real - half.imag, (mirrored.real + mirrored.imag).flip(dim)], dim)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+        ctx.dim = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return rotate(grad, ctx.dim), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        return rotate(tangent, ctx.dim)
 
 
 def rotation_work(product: Product) -> float:

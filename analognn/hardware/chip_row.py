@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 
@@ -16,6 +17,7 @@ class ChipRow:
         self.seed, self.age, self.is_open = seed, age, True
         self.mismatches: dict[object, str | None] = {}  # by layer, how its last run differed from the row
         self.programmed: set[object] = set()  # the layers whose last run used their programmed devices
+        self.afterwards = ExitStack()  # takes off what was fitted to this row's chip, before the next row
 
     def close(self) -> dict[object, str | None]:
         """Let go of the layers, and return their mismatches."""

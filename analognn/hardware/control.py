@@ -162,6 +162,7 @@ def evaluate_chips(
 
     A row keeps its seed and age even if the metric changes, swaps or loads the weights. Afterwards the chips, the
     training flags and torch's generator are as they were. What the metric did to the model's own weights stays.
+    If it calls `adapt`, that lasts for its own row alone.
 
     Args:
         net: A converted network, or a module that contains one.
@@ -203,7 +204,7 @@ def evaluate_chips(
     bar = tqdm(total=len(seeds) * len(moments), desc="chips", disable=not progress)
     with bar, restoring(net, "evaluate_chips"), torch.random.fork_rng(devices=[]):
         for seed, age in itertools.product(seeds, moments):
-            with evaluating(net), _on_one_chip(net, ChipRow(seed, age)):
+            with (row := ChipRow(seed, age)).afterwards, evaluating(net), _on_one_chip(net, row):
                 torch.default_generator.manual_seed(derive(seed, stream_id("evaluation")))
                 rows.append({"seed": seed, "age": age} | _columns(metric(net)))
             bar.update()

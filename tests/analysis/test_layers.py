@@ -87,3 +87,57 @@ def test_the_example_finds_the_converter_whose_range_is_too_small(layer, tmp_pat
     assert f'"{layer}" adds most error' in capsys.readouterr().out
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count(f'<tr class="worst"><td>{layer}<') == page.count('class="worst"') == 2
+
+
+def squared_error(model, x):
+    return lambda net: -(net(x) - model(x)).square().mean()
+
+
+def test_each_effect_costs_the_power_of_its_error():
+    model, x = nn.Sequential(nn.Linear(4, 1, bias=False)), 2 * torch.rand(100_000, 4) - 1
+    model[0].weight.data.fill_(1)
+    chip = ann.hardware.Crossbar.ideal(dac_bits=4, adc_bits=5, out_bound=3, out_noise=0.2, train_noise=0.1)
+    ann.hardware.write_ranges(net := ann.convert(model, chip, x), {"0": 1.0})
+    net.splice(ann.after("0"), GaussianNoise(0.1))
+    ranking = sensitivity(net, squared_error(model, x), by="effect", progress=False)
+    saturation = float((model(x).detach().abs() - 3).relu().square().mean())
+    expected = {"out_noise": 0.04, 'splice(after("0"))': 0.01, "dac_bits": 4 / 49 / 12, "adc_bits": 0.2**2 / 12}
+    assert {row.layer: -row.alone for row in ranking.layers} == pytest.approx(
+        expected | {"out_bound": saturation}, rel=0.03
+    )
+    assert ranking.digital == 0 and ranking.verdict.startswith('"out_noise" costs most: turning only it off')
+    assert "only it off" in repr(ranking) and "Only it off" in ann.analysis.report(ranking)
+    assert ann.graph.converted_layers(net)[0].module.hardware == chip
+
+
+def test_effects_are_ranked_at_the_chip_s_seed_and_age():
+    model, x = mlp().eval(), torch.randn(64, 4)
+    net = ann.convert(model, ann.hardware.Crossbar.ideal(device=ann.hardware.PCM()), x)
+    ann.hardware.program(net, 5)
+    ann.hardware.drift(net, 1e7)
+    ranking = sensitivity(net, metric := squared_error(model, x), "effect", progress=False)
+    assert [row.layer for row in ranking.layers[:1]] == ["device.drift"] and len(ranking.layers) == 3
+    assert ranking.analog == metric(net)
+    ann.hardware.configure(net, device=ann.hardware.PCM(0, 1, 0))
+    assert ranking.layers[0].alone == metric(net)
+
+
+def test_a_signal_chain_s_noise_is_ranked_apart_from_its_rounding():
+    model, x = mlp().eval(), torch.randn(64, 4)
+    net = ann.convert(model, ann.hardware.SignalChain(), x)
+    rows = {row.layer: row for row in sensitivity(net, squared_error(model, x), "effect", progress=False).layers}
+    rounding = ann.convert(model, ann.hardware.SignalChain.ideal(precision=16), x)
+    assert rows.keys() == {"precision", "leakage", "normalization"} and rows["leakage"].alone < 0
+    assert rows["precision"].alone == squared_error(model, x)(rounding)
+    with pytest.raises(ValueError, match="'effects' is unknown"):
+        sensitivity(net, lambda net: 0, by="effects")
+
+
+def test_diagnose_copies_no_parameter_and_still_sees_its_noise(monkeypatch):
+    net = ann.record(model := nn.Sequential(nn.Linear(300, 200), nn.Linear(200, 100)), x := torch.randn(2, 300))
+    net.splice(ann.param("1.weight"), ann.nn.MultiplicativeNoise(0.1))
+    sizes, clone = [], torch.Tensor.clone
+    monkeypatch.setattr(torch.Tensor, "clone", lambda x, **options: sizes.append(x.numel()) or clone(x, **options))
+    ratios = diagnose(net, loss_of, x).snr_db
+    assert ratios["param(1.weight)"] == pytest.approx(20, abs=0.3) and ratios["param(0.weight)"] == math.inf
+    assert max(sizes) < model[0].weight.numel()

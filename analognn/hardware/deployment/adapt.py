@@ -67,6 +67,8 @@ def adapt(
     if any(one.layers for one in conversions) and not chip_layers(conversions):
         raise GraphError(f"adapt cannot reach this {chip_names(conversions)}: its layers must subclass ChipLayer.")
     saved = SavedChips(net, "adapt")
+    if (row := conversions[0].state.row) is not None and row.is_open:
+        row.afterwards.callback(saved.restore)
     try:
         # What is kept must also serve training, so it is made outside any inference mode.
         with torch.inference_mode(False), tqdm(desc="adapt", unit="trial", leave=False, disable=not progress) as bar:
