@@ -28,7 +28,7 @@ YEAR = 365 * 86_400
 def add_arguments(parser):
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model's name or folder")
     parser.add_argument("--text", type=Path, help="a file in UTF-8")
-    parser.add_argument("--test-rows", type=int, default=24, help=f"of {LENGTH} tokens")
+    parser.add_argument("--test-rows", type=int, default=16, help=f"of {LENGTH} tokens")
     parser.add_argument("--input-range", choices=["static", "per_vector"], default="static")
     parser.add_argument("--chips", type=int, default=3)
 
@@ -69,7 +69,7 @@ def main(argv=None):
     chip = ann.hardware.Crossbar(input_range=options.input_range)
     net = ann.convert(model, chip, test[:1], skip=None if options.head_on_chip else head_of(model))
     digital = perplexity(model, test)
-    print(f"Digital perplexity on {test.numel():,} tokens: {digital:.1f}")
+    print(f"Digital perplexity on {test.numel():,} tokens: {digital:.2f}")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         ann.hardware.calibrate(net, batches)
@@ -80,17 +80,17 @@ def main(argv=None):
         calibrated, start = perplexity(net, test), time.perf_counter()
         report = ann.hardware.adapt(net, batches)
         seconds, adapted = time.perf_counter() - start, perplexity(net, test)
-        print(f"\n{report}\nIt took {seconds:.0f} s. Perplexity: {calibrated:.1f} before, {adapted:.1f} after.")
+        print(f"\n{report}\nIt took {seconds:.0f} s. Perplexity: {calibrated:.4g} before, {adapted:.2f} after.")
         return {"calibrate": calibrated, "adapt": adapted}
 
     rows = ann.hardware.evaluate_chips(net, measure, chips=options.chips, ages=options.ages, progress=False)
     results = {"digital": digital}
     for age in options.ages:
         results[age] = {key: statistics.mean(r[key] for r in rows if r["age"] == age) for key in ("calibrate", "adapt")}
-    print(f"\nMean perplexity over {options.chips} chips (digital: {digital:.1f})")
+    print(f"\nMean perplexity over {options.chips} chips (digital: {digital:.2f})")
     for age in options.ages:
         calibrated, adapted = results[age].values()
-        print(f"{age:>12,.0f} s   calibrate {calibrated:.4g}   adapt {adapted:.1f}, or {adapted / digital:.2f} x")
+        print(f"{age:>12,.0f} s   calibrate {calibrated:.4g}   adapt {adapted:.2f}, or {adapted / digital:.2f} x")
     return results
 
 

@@ -61,20 +61,23 @@ def main(argv=None):
     skip = [head_of(model), "*.lora_*"] if options.lora else head_of(model)
     net = ann.convert(model, ann.hardware.Crossbar(input_range=options.input_range), test[:1], skip=skip)
 
-    def on_chips():
-        """The mean perplexity, with the network adapted to each chip in turn. It stays adapted to the last."""
-        values = []
-        for seed in range(options.chips):
-            ann.hardware.program(net, seed)
-            ann.hardware.adapt(net, batches)
-            values.append(perplexity(net, test))
-        return statistics.mean(values)
+    ann.hardware.adapt(net, batches)
+    results = {"as pretrained": (perplexity(twin, test), perplexity(net, test))}
 
-    results = {"as pretrained": (perplexity(twin, test), on_chips())}
+    # The default training noise prepares for a year of drift, and would drown the gradients of so few steps.
+    ann.hardware.configure(net, train_noise=0.01, train_age=None)
     fine_tune(net, train, options)
-    results["fine-tuned"] = perplexity(fine_tune(twin, train, options), test), on_chips()
 
-    print(f"\nPerplexity on {test.numel():,} tokens, over {options.chips} chips")
+    def readapted(net):
+        """New weights are written to the devices with new errors, so each chip is measured again."""
+        ann.hardware.adapt(net, batches)
+        return perplexity(net, test)
+
+    rows = ann.hardware.evaluate_chips(net, readapted, chips=options.chips, progress=False)
+    values = [row["value"] for row in rows]
+    results["fine-tuned"] = perplexity(fine_tune(twin, train, options), test), statistics.mean(values)
+
+    print(f"\nPerplexity on {test.numel():,} tokens. Fine-tuned, on each chip: {', '.join(f'{v:.2f}' for v in values)}")
     for label, (digital, analog) in results.items():
         print(f"{label:<14} digital {digital:.2f}   on the chip {analog:.2f}   gap {analog - digital:.2f}")
     print(f"Analog multiply-accumulates: {net.summary().analog_share:.1%}")

@@ -78,7 +78,7 @@ def test_distilgpt2_keeps_its_perplexity(example):
         model, train, test = module.load(Namespace(model="distilbert/distilgpt2", text=None, test_rows=4))
     except OSError:
         pytest.skip("distilgpt2 cannot be downloaded")
-    batches, digital, before = train[:4, :96].split(1), module.perplexity(model, test), model.eval()(test[:1]).logits
+    batches, digital, before = train[:2].split(1), module.perplexity(model, test), model.eval()(test[:1]).logits
     net = ann.convert(model, ann.hardware.Crossbar(), test[:1], skip="lm_head")
     with pytest.warns(UserWarning, match="far from the digital model: the KL divergence.*adapt"):
         ann.hardware.calibrate(net, batches)
