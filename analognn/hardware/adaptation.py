@@ -164,8 +164,8 @@ class Adaptation(nn.Module):
 
         In calibration, and on a crossbar in training, the devices that it makes up for are passed by.
         """
-        if layer.calibrating is not None or self.measured_on is None:
-            return layer.calibrating is None
+        if layer.calibration_asked is not None or self.measured_on is None:
+            return layer.calibration_asked is None
         if layer.training and layer.needs_programming:
             return False
         seed, age = self._chip = self._chip or self.measured_on.tolist()

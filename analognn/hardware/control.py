@@ -23,6 +23,7 @@ from analognn.hardware.targets import (
     chip_names,
     conversions_of,
     evaluating,
+    noticing_other_chips,
     restoring,
     targets_of,
     waiting_layers,
@@ -67,11 +68,12 @@ def configure(net: nn.Module, only: Any = None, **fields: Any) -> None:
         for layer in chip_layers([conversion], chosen) if own else ():
             changes.append((layer, hardware := dataclasses.replace(layer.module.hardware, **own)))
             layer.module.check_settings(hardware)
-    for layer, hardware in changes:
-        layer.configure(hardware)
-    for (planner, conversion, _), settings in zip(targets, kept, strict=True):
-        conversion.state.settings = settings
-        planner.reconfigured(conversion)
+    with noticing_other_chips([conversion for _, conversion, _ in targets], "configure"):
+        for layer, hardware in changes:
+            layer.configure(hardware)
+        for (planner, conversion, _), settings in zip(targets, kept, strict=True):
+            conversion.state.settings = settings
+            planner.reconfigured(conversion)
 
 
 def program(net: nn.Module, seed: int = 0) -> None:

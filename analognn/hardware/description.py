@@ -31,7 +31,7 @@ def setting(
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
-    ranked: bool = True,
+    role: Literal["fault", "remedy", "recipe"] = "fault",
 ) -> Any:
     """Declare a field of a `Description`, with its default, its limits, and how it is turned off.
 
@@ -47,8 +47,8 @@ def setting(
         above: A number that the value must be greater than.
         at_most: The highest value that is allowed.
         below: A number that the value must be less than.
-        ranked: Whether `sensitivity(by="effect")` ranks a setting that has `off`. Give False for one that acts only in
-            training, or that is a remedy and no fault.
+        role: "recipe" marks a setting that acts only in training, and "remedy" one that has `off` but is no fault.
+            `sensitivity(by="effect")` ranks neither.
 
     Returns:
         A dataclass field. A value outside its limits raises a `ValueError` when the description is made.
@@ -64,7 +64,7 @@ def setting(
     """
     limits = within(at_least=at_least, above=above, at_most=at_most, below=below)
     metadata: dict[str, Any] = {"limits": limits, "needs": needs, "brings": needs + brings}
-    metadata |= {"acts_through": acts_through, "idle": idle, "ranked": ranked}
+    metadata |= {"acts_through": acts_through, "idle": idle, "role": role}
     if off is not dataclasses.MISSING:
         metadata["off"] = off
     return dataclasses.field(default=default, metadata=metadata)
@@ -179,10 +179,22 @@ class Description:
         """
         names: list[str] = []
         for name, off in self._off().items():
-            if (value := getattr(self, name)) != off and self.__dataclass_fields__[name].metadata["ranked"]:
+            if (value := getattr(self, name)) != off and self.__dataclass_fields__[name].metadata["role"] == "fault":
                 has_parts = isinstance(value, Description) and value._off()
                 names += [f"{name}.{part}" for part in value.imperfections()] if has_parts else [name]
         return names
+
+    def evaluates_like(self, other: Description) -> bool:
+        """Tell whether another description is the same chip.
+
+        Args:
+            other: A description of the same class.
+
+        Returns:
+            Whether they differ only in settings that act in training alone.
+        """
+        physical = (field.name for field in dataclasses.fields(self) if field.metadata.get("role") != "recipe")
+        return all(getattr(self, name) == getattr(other, name) for name in physical)
 
     def without(self, names: Collection[str]) -> Self:
         """Make a copy with some faults off, and with them whatever needs them.

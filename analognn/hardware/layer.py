@@ -41,11 +41,11 @@ class ChipLayer(nn.Module, Generic[H]):
     |---|---|
     | `configure` | `check_settings(hardware)`, `configure(hardware)` |
     | `calibrate` | `calibration()`, `has_input_range`, `calibration_options` |
-    | `read_ranges`, `write_ranges`, `adapt` | `input_range`, `set_input_range(value)` |
+    | `read_ranges`, `write_ranges`, `adapt` | `read_input_range()`, `write_input_range(value)` |
     | `program` | `program(seed, product)` |
     | `drift` | `ages`, `check_age(seconds)`, `drift(seconds, product)` |
     | `on_chip` | `chip_points(product)` |
-    | `summary` | `tiling(product)` |
+    | `summary` | `describe_tiles(product)` |
     | `convert` | `takes_complex`, `share_lost(product)` |
 
     Args:
@@ -64,7 +64,7 @@ class ChipLayer(nn.Module, Generic[H]):
     """
 
     is_hardware = True
-    calibrating: Calibration | None = None  # set while `calibration` is open
+    calibration_asked: Calibration | None = None  # set while `calibration` is open
 
     def __init__(self, hardware: H, product: Product) -> None:
         super().__init__()
@@ -72,19 +72,19 @@ class ChipLayer(nn.Module, Generic[H]):
         self.name = product.name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (adaptation := self.adapted) is None:
+        if (adaptation := self.digital_corrections) is None:
             return super().__call__(*args, **kwargs)
         return adaptation.around(self, super().__call__, *args, **kwargs)
 
     @property
-    def adapted(self) -> Adaptation | None:
+    def digital_corrections(self) -> Adaptation | None:
         """The digital corrections that `adapt` has put round the chip."""
-        return children_by_name(self).get("adaptation")
+        return children_by_name(self).get("digital_corrections")
 
-    def set_adaptation(self, adaptation: Adaptation | None) -> None:
-        children_by_name(self).pop("adaptation", None)
+    def set_corrections(self, adaptation: Adaptation | None) -> None:
+        children_by_name(self).pop("digital_corrections", None)
         if adaptation is not None:
-            self.adaptation = adaptation
+            children_by_name(self)["digital_corrections"] = adaptation.train(self.training)
 
     def check_settings(self, hardware: H) -> None:
         """Raise `ValueError` if this layer cannot change to `hardware`. All layers are asked before any changes."""
@@ -103,41 +103,46 @@ class ChipLayer(nn.Module, Generic[H]):
 
     @contextmanager
     def calibrated_with(self, asked: Calibration) -> Iterator[None]:
-        self.calibrating = asked
+        self.calibration_asked = asked
         try:
             with self.calibration():
                 yield
         finally:
-            del self.calibrating
+            del self.calibration_asked
 
     @property
     def calibration_options(self) -> tuple[str, ...]:
-        """Those of "quantile" and "adc" that `calibration` follows. It finds them in `self.calibrating`."""
+        """Those of "quantile" and "adc" that `calibration` follows. It finds them in `self.calibration_asked`."""
         return ()
 
-    @property
-    def input_range(self) -> float | None:
+    def read_input_range(self) -> float | None:
         """The input that full scale stands for, or None if it has no such fixed value now."""
         return None
 
-    def set_input_range(self, value: float) -> None:
+    def write_input_range(self, value: float) -> None:
         """Called only if `has_input_range` is not None."""
         raise GraphError(f'The range of "{display(self.name)}" cannot be set: {type(self).__name__} has no way to.')
 
     @property
     def takes_headroom(self) -> bool:
-        """Whether each input is its own range, times the `headroom` of `self.adapted`."""
+        """Whether each input is its own range, times the `headroom` of `self.digital_corrections`."""
         return False
 
-    def tiling(self, product: Product) -> str:
+    def describe_tiles(self, product: Product) -> str:
         """How its matrix is cut up, for `summary`."""
         return ""
 
-    def facts(self, product: Product) -> LayerFacts:
+    def summary_facts(self, product: Product) -> LayerFacts:
         known = "" if self.has_input_range is None else "set" if self.has_input_range else "unset"
-        size = "per vector" if self.takes_headroom else known if self.input_range is None else f"{self.input_range:.3g}"
-        facts = LayerFacts(self.tiling(product), size)
-        return facts if self.adapted is None else self.adapted.added_to(facts, product)
+        size = (
+            "per vector"
+            if self.takes_headroom
+            else known
+            if self.read_input_range() is None
+            else f"{self.read_input_range():.3g}"
+        )
+        facts = LayerFacts(self.describe_tiles(product), size)
+        return facts if self.digital_corrections is None else self.digital_corrections.added_to(facts, product)
 
     def program(self, seed: int, product: Product) -> None:
         """Become a new instance of the chip: the one that `seed` picks."""
@@ -215,17 +220,17 @@ class ChipLayer(nn.Module, Generic[H]):
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Only an adapted layer has keys for its corrections, so a checkpoint says whether there are any."""
-        own = f"{prefix}adaptation."
+        own = f"{prefix}digital_corrections."
         given = {key.removeprefix(own): value for key, value in state.items() if key.startswith(own)}
         if given:
-            self.set_adaptation(Adaptation.shaped_like(given))
-        elif self.adapted is not None and self._is_loaded_from(state, prefix):
-            self.set_adaptation(None)
+            self.set_corrections(Adaptation.shaped_like(given))
+        elif self.digital_corrections is not None and self._is_loaded_from(state, prefix):
+            self.set_corrections(None)
         super()._load_from_state_dict(state, prefix, *rest)
 
     def _is_loaded_from(self, state: dict[str, Any], prefix: str) -> bool:
         """With `strict=False`, a checkpoint may leave a whole layer out."""
-        keys = [key for key in self.state_dict() if not key.startswith("adaptation.")]
+        keys = [key for key in self.state_dict() if not key.startswith("digital_corrections.")]
         return not keys or any(prefix + key in state for key in keys)
 
 
@@ -338,7 +343,7 @@ class ProgrammedLayer(ChipLayer[H]):
             return self._cache[2]
         # What is kept must also serve a later call that wants gradients, or has no autocast.
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(matrix.device.type, enabled=False):
-            copy = Tensor.clone if self.adapted is None else self.adapted.lasting_copy
+            copy = Tensor.clone if self.digital_corrections is None else self.digital_corrections.lasting_copy
             trained = copy(trained)
             matrix = trained if unspliced else copy(matrix)
             self._cache = trained, matrix, self.realise(matrix, product)

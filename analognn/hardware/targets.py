@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 from analognn import graph
-from analognn.graph.introspect import Conversion, chosen_conversions
+from analognn._wording import quoted
+from analognn.graph.introspect import Conversion, chosen_conversions, display, warn
+from analognn.hardware.description import Description
 from analognn.hardware.layer import ChipLayer
 
 
@@ -57,6 +59,24 @@ def evaluating(net: nn.Module) -> Iterator[None]:
         for module, flag in flags:  # parents come first, so a child that differed from its parent differs again
             if module.training != flag:
                 module.train(flag)
+
+
+@contextmanager
+def noticing_other_chips(conversions: list[Conversion], caller: str) -> Iterator[None]:
+    """Where the settings change inside, what `adapt` has measured is for a chip that is gone."""
+    before = {layer: layer.module.hardware for layer in chip_layers(conversions)}
+    yield
+    stale = []
+    for layer, old in before.items():
+        new, corrections = layer.module.hardware, layer.module.digital_corrections
+        is_same = old.evaluates_like(new) if isinstance(old, Description) else old is new or old == new
+        if corrections is not None and not is_same and corrections.forget_measured():
+            stale.append(display(layer.name))
+    if stale:
+        warn(
+            f"{caller} has changed the chip of {quoted(stale, limit=3)}, so the output gains that adapt measured there "
+            "are taken off. The remedies for the inputs stay. Call adapt again for the new settings."
+        )
 
 
 class SavedChips:

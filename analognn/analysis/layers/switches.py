@@ -77,7 +77,7 @@ class EffectSwitches(LayerSwitches):
         super().__init__(net)
         self._chips: dict[MappedLayer, tuple[Description, float | None]] = {}  # with their ages
         for layer in self._edits.layers():
-            adapted = getattr(layer.module, "adapted", None)
+            adapted = getattr(layer.module, "digital_corrections", None)
             if adapted is not None and adapted.forget_measured():
                 self.note = "The output gains of adapt are left out, since they were measured with all effects on."
 

@@ -19,7 +19,10 @@ from analognn.experiment.recipe.choice import SETTINGS
 
 MAX_TRIALS = 10_000
 # Left out of a digest, so that it names the same trial as in folders that were written without these settings.
-_IDLE = {f"training.{name}": value for name, value in SETTINGS.items()} | {"hardware.train_age": "off"}
+_IDLE = {f"training.{name}": value for name, value in SETTINGS.items()} | {
+    "hardware.train_age": "off",
+    "hardware.input_range": "static",
+}
 
 
 @dataclass(frozen=True)

@@ -143,7 +143,7 @@ class MappedLayer:
         return getattr(self.module, "chip_points", lambda product: {})(self.product)
 
     def facts(self) -> LayerFacts:
-        return getattr(self.module, "facts", lambda product: LayerFacts())(self.product)
+        return getattr(self.module, "summary_facts", lambda product: LayerFacts())(self.product)
 
     def edge(self, point: str, tile: int) -> Edge:
         return Edge("on_chip", Frame(self.name, 1, Frame(self.path, 1, None)), tile, point=point)

@@ -131,7 +131,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         return total
 
     def _with_headroom(self, limit: Tensor) -> Tensor:
-        adapted = self.adapted
+        adapted = self.digital_corrections
         return limit if adapted is None or adapted.headroom is None else limit * adapted.headroom.to(limit)
 
     def _updated(self, matrix: Tensor) -> tuple[Tensor]:
@@ -275,7 +275,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
 
     @contextmanager
     def calibration(self) -> Iterator[None]:
-        asked = self.calibrating or Calibration()
+        asked = self.calibration_asked or Calibration()
         sums = self._sums = Quantile(asked.quantile) if asked.adc and "adc" in self.calibration_options else None
         try:
             with self.range.calibration(asked.quantile):
@@ -284,7 +284,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
             self._sums = None
         if sums is not None and (size := sums.value(self.range.limit.device)):
             # Drift compensation reads single weights, which are up to 1.
-            self._fit_bound(max(size / (self.input_range or 1.0), 1.0))
+            self._fit_bound(max(size / (self.read_input_range() or 1.0), 1.0))
 
     def _measure_sums(self, x: Tensor, matrix: Tensor, product: Product) -> None:
         """In the tile's units, but for a static range, which is not known yet."""
@@ -332,18 +332,17 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
     def has_input_range(self) -> bool | None:
         return bool(self.range.steps) if self._converts and not self.takes_headroom else None
 
-    @property
-    def input_range(self) -> float | None:
+    def read_input_range(self) -> float | None:
         return abs(self.range.limit.item()) if self.has_input_range else None
 
-    def set_input_range(self, value: float) -> None:
+    def write_input_range(self, value: float) -> None:
         self.range.fix(value)
 
     @property
     def takes_headroom(self) -> bool:
         return self.hardware.input_range == "per_vector"
 
-    def tiling(self, product: Product) -> str:
+    def describe_tiles(self, product: Product) -> str:
         rows, columns = cut(product.rows, self.hardware.rows), cut(product.outputs, self.hardware.cols)
         return f"{len(rows) * len(columns)} of {rows[0]} × {columns[0]}"
 

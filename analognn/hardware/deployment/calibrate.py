@@ -15,7 +15,7 @@ from analognn.hardware.deployment import passes
 from analognn.hardware.deployment.divergence import Divergence, Outputs
 from analognn.hardware.deployment.padding import Padding
 from analognn.hardware.layer import QUANTILE, Calibration
-from analognn.hardware.targets import chip_layers, chip_names, conversions_of, evaluating
+from analognn.hardware.targets import chip_layers, chip_names, conversions_of, evaluating, noticing_other_chips
 
 # From here on a warning is given. The first is a perplexity that is about 1.35 times the digital one.
 _FAR = {"KL divergence": 0.3, "relative error": 0.5}
@@ -73,7 +73,7 @@ def set_ranges(net: nn.Module, batches: Iterable[Any], asked: Calibration | None
         first[:] = first or [batch]
         call_with(net, batch)
 
-    with evaluating(net), passes.calibration(conversions, asked):
+    with noticing_other_chips(conversions, "calibrate"), evaluating(net), passes.calibration(conversions, asked):
         passes.each_batch(batches, "calibrate", use)
     return first[0]
 

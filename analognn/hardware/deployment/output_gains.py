@@ -68,5 +68,5 @@ class OutputGains:
     def finish(self) -> None:
         for module in self._modules:
             if (found := self._correction(module)) is not None:
-                module.set_adaptation(module.adapted or Adaptation())
-                module.adapted.measure(module, gain=found[0], offset=found[1])
+                module.set_corrections(module.digital_corrections or Adaptation())
+                module.digital_corrections.measure(module, gain=found[0], offset=found[1])

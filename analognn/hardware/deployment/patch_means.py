@@ -38,7 +38,7 @@ class PatchMeans:
         module: Any = call.layer.module
         digital, product = call.digital(), call.product
         if module in self._modules and digital.isfinite().all():
-            centre = None if module.adapted is None else module.adapted.centre
+            centre = None if module.digital_corrections is None else module.digital_corrections.centre
             x = call.x if centre is None else (call.x - product.per_output(centre)).to(call.x.dtype)
             box = torch.eye(product.channels).to(x).repeat_interleave(product.rows_per_channel, 1)
             means, ideal, actual = (
@@ -63,5 +63,7 @@ class PatchMeans:
             if power > 0 and gram.trace() > 0:
                 error = with_actual - with_ideal * common / power  # what all outputs have lost is left to the gains
                 ridge = 1e-4 * gram.diagonal().mean() * torch.eye(len(gram), device="cpu")
-                module.set_adaptation(module.adapted or Adaptation())
-                module.adapted.measure(module, patches=-torch.linalg.solve(gram + ridge, error).T.float().contiguous())
+                module.set_corrections(module.digital_corrections or Adaptation())
+                module.digital_corrections.measure(
+                    module, patches=-torch.linalg.solve(gram + ridge, error).T.float().contiguous()
+                )

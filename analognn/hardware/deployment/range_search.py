@@ -34,16 +34,20 @@ def range_of(module: Any) -> float | None:
     if not isinstance(module, ChipLayer):
         return None
     if module.takes_headroom:
-        return 1.0 if module.adapted is None or module.adapted.headroom is None else float(module.adapted.headroom)
-    return module.input_range
+        return (
+            1.0
+            if module.digital_corrections is None or module.digital_corrections.headroom is None
+            else float(module.digital_corrections.headroom)
+        )
+    return module.read_input_range()
 
 
 def set_range(module: Any, value: float) -> None:
     if module.takes_headroom:
-        module.set_adaptation(module.adapted or Adaptation())
-        module.adapted.headroom = None if value == 1 else torch.tensor(value)
+        module.set_corrections(module.digital_corrections or Adaptation())
+        module.digital_corrections.headroom = None if value == 1 else torch.tensor(value)
     else:
-        module.set_input_range(value)
+        module.write_input_range(value)
 
 
 class RangeSearch:

@@ -37,7 +37,7 @@ def read_ranges(net: nn.Module, only: Any = None) -> dict[str, float | None]:
         >>> ann.hardware.read_ranges(net)["0"] == x.abs().max().item()
         True
     """
-    return {name: layer.module.input_range for name, layer in _by_name(net, "read_ranges", only).items()}
+    return {name: layer.module.read_input_range() for name, layer in _by_name(net, "read_ranges", only).items()}
 
 
 def write_ranges(net: nn.Module, values: Mapping[str, float | None]) -> None:
@@ -79,7 +79,7 @@ def write_ranges(net: nn.Module, values: Mapping[str, float | None]) -> None:
             )
         changes.append((module, float(value)))
     for module, value in changes:
-        module.set_input_range(value)
+        module.write_input_range(value)
 
 
 def _by_name(net: nn.Module, caller: str, only: Any) -> dict[str, Any]:

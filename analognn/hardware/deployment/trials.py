@@ -42,7 +42,7 @@ class Trials:
         self.net, self.metric, self._bar = net, metric, bar
         conversions = conversions_of(net, "adapt")
         for layer in chip_layers(conversions):
-            layer.module.set_adaptation(None)
+            layer.module.set_corrections(None)
         bar.set_postfix_str("reading the batches")
         self.sample = Sample(net, holds_out=metric is None)
         with passes.calibration(conversions, Calibration()):
@@ -107,7 +107,7 @@ class Trials:
         adapted = {module for module, channels in self._channels.items() if channels.remedies() & set(remedies)}
         with ExitStack() as stack:
             for module in (one for one in self._channels if one in adapted):
-                module.set_adaptation(self._channels[module].adaptation(remedies))
+                module.set_corrections(self._channels[module].adaptation(remedies))
                 stack.enter_context(module.calibrated_with(Calibration()))
             self._pass(lambda call, pad: calibrating(call, pad) if call.layer.module in adapted else call.digital())
 
@@ -137,17 +137,23 @@ class Trials:
     def _state(self) -> dict[Any, _Fitted]:
         return {
             module: _Fitted(
-                copy.deepcopy(module.adapted) if module.adapted is not None and module.adapted.state_dict() else None,
-                module.input_range,
-                {key: value.clone() for key, value in module.named_buffers() if not key.startswith("adaptation.")},
+                copy.deepcopy(module.digital_corrections)
+                if module.digital_corrections is not None and module.digital_corrections.state_dict()
+                else None,
+                module.read_input_range(),
+                {
+                    key: value.clone()
+                    for key, value in module.named_buffers()
+                    if not key.startswith("digital_corrections.")
+                },
             )
             for module in self._channels
         }
 
     def _load(self, state: dict[Any, _Fitted]) -> None:
         for module, (adaptation, input_range, buffers) in state.items():
-            module.set_adaptation(adaptation and adaptation.following(module.adapted))
+            module.set_corrections(adaptation and adaptation.following(module.digital_corrections))
             for key, value in buffers.items():
                 module.get_buffer(key).copy_(value)
             if input_range is not None:
-                module.set_input_range(input_range)
+                module.write_input_range(input_range)

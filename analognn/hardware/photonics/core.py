@@ -132,5 +132,5 @@ def read_phases(net: nn.Module, only: Any = None) -> dict[str, dict[str, Tensor]
 
 
 def _to_be_held(layer: Any) -> Tensor:
-    matrix, adapted = dense(layer.product.read()), layer.module.adapted
+    matrix, adapted = dense(layer.product.read()), layer.module.digital_corrections
     return matrix if adapted is None else adapted.for_the_chip(matrix, layer.product)[0]

@@ -78,7 +78,7 @@ class MZIMesh(Receiver):
     phase_lock: bool = setting(
         True, idle=(True,), acts_through=("crosstalk", "phase_bits", "heater_error", "phase_noise", "splitter_error")
     )
-    train_blocks: int | None = setting(64, at_least=1)
+    train_blocks: int | None = setting(64, at_least=1, role="recipe")
 
     def build(self, product: Product) -> nn.Module:
         """Make the simulated layer for one matrix product. `ann.convert` calls this.
@@ -147,7 +147,7 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         """The numbers of groups, of output blocks and of input blocks, which is also the order of the blocks."""
         return self._groups, *(math.ceil(side / self.hardware.size) for side in self._group_shape)
 
-    def tiling(self, product: Product) -> str:
+    def describe_tiles(self, product: Product) -> str:
         return f"{math.prod(self._grid)} of {self.hardware.size} × {self.hardware.size}"
 
     def controls(self, matrix: Tensor, product: Product) -> dict[str, Tensor]:

@@ -122,7 +122,7 @@ class RingLayer(PhotonicLayer[RingBank]):
         """Rings weight the power of the light, which has no phase."""
         return False
 
-    def tiling(self, product: Product) -> str:
+    def describe_tiles(self, product: Product) -> str:
         size = min(self.hardware.size, product.rows)
         return f"{-(-product.rows // size) * product.outputs} of {size} × 1"
 

@@ -200,11 +200,10 @@ class SignalChainLayer(ChipLayer[SignalChain]):
     def has_input_range(self) -> bool | None:
         return bool(self.input_gain.running > 0) if self.hardware.autorange else None
 
-    @property
-    def input_range(self) -> float | None:
+    def read_input_range(self) -> float | None:
         return float(self.input_gain.running) if self.has_input_range else None
 
-    def set_input_range(self, value: float) -> None:
+    def write_input_range(self, value: float) -> None:
         self.input_gain.settle(self.input_gain.running.new_full((), value))
 
     @property

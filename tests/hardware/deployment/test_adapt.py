@@ -101,7 +101,7 @@ def test_gains_make_up_for_drift_that_the_chip_does_not_compensate():
     net, test = ann.convert(mlp(), Crossbar(drift_compensation=False), inputs(2)), inputs(1024)
     drift(net, YEAR)
     assert {"output gains", "scaled channels"} <= kept(adapt(net, inputs().split(64)))
-    gain = converted_layers(net)[0].module.adapted.gain
+    gain = converted_layers(net)[0].module.digital_corrections.gain
     assert gain.median() == pytest.approx(2, rel=0.1) and error(net, test) < 0.2  # PCM keeps half after a year
 
 
@@ -175,11 +175,42 @@ def test_it_is_saved_with_the_network_and_goes_with_a_checkpoint_that_lacks_it(n
         assert list(other.state_dict()) == list(plain)
 
 
-def test_it_outlasts_configure_calibrate_and_a_partial_checkpoint(net):
-    ann.hardware.configure(net, adc_bits=9)
+def test_it_outlasts_calibrate_a_new_recipe_and_a_partial_checkpoint(net):
+    keys = list(net.state_dict())
+    ann.hardware.configure(net, train_noise=0.01, train_age=None, clip_sigma=None, learn_range=False)
     calibrate(net, [x := inputs()])
     net.load_state_dict({k: v for k, v in net.state_dict().items() if "hardware.0" not in k}, strict=False)
-    assert error(net, x) < 0.15
+    assert error(net, x) < 0.15 and list(net.state_dict()) == keys
+
+
+def test_gains_that_were_measured_under_other_settings_are_taken_off():
+    net, x = ann.convert(mlp(), Crossbar(drift_compensation=False), inputs(2)), inputs()
+    drift(net, YEAR)
+    adapt(net, x.split(64))
+    with pytest.warns(UserWarning, match='configure has changed the chip of "2".*adapt again'):
+        ann.hardware.configure(net, only="2", drift_compensation=True)
+    assert error(net, x) < 0.25  # or that layer's drift would be made up for twice
+    with pytest.warns(UserWarning, match='calibrate has changed the chip of "0"'):
+        calibrate(net, [x], adc=True)
+
+
+def test_a_user_s_chip_is_adapted_and_may_use_the_obvious_names():
+    class Layer(ann.hardware.ChipLayer):
+        def __init__(self, hardware, product):
+            super().__init__(hardware, product)
+            self.input_range, self.calibrating, self.adaptation = 8.0, False, nn.LayerNorm(1)
+
+        def forward(self, x, matrix, bias, product):
+            return product(x.clamp(-self.input_range, self.input_range), matrix, bias)
+
+    class Chip:
+        def build(self, product):
+            return Layer(self, product)
+
+    net, fresh = (ann.convert(mlp(), Chip(), x := inputs()) for _ in range(2))
+    assert error(net, x) > 5 * adapt(net, x.split(64)).after
+    fresh.load_state_dict(net.state_dict())
+    assert same_outputs(fresh, net)
 
 
 def test_training_goes_on_from_it(net, engine):
@@ -210,7 +241,7 @@ def test_a_metric_decides_in_place_of_the_divergence():
     report = adapt(net, [x], metric=lambda net: -error(net, x))
     assert report.after == -error(net, x) > report.before / 2
     assert not kept(report := adapt(net, [x], metric=lambda net: 1.0)) and report.after == report.before == 1
-    assert not any("adaptation" in key for key in net.state_dict()) and all(read_ranges(net).values())
+    assert not any("digital_corrections" in key for key in net.state_dict()) and all(read_ranges(net).values())
 
 
 def test_remedies_that_only_suit_the_fitted_batches_are_refused():
@@ -308,7 +339,7 @@ def test_layers_that_a_late_batch_reaches_are_adapted_and_load_into_a_network_th
     net, fresh = (ann.convert(Experts(), Crossbar(drift_compensation=False), ONE).eval() for _ in range(2))
     drift(net, YEAR)
     adapt(net, [ONE, ONE, *X.split(20)])
-    assert [layer.module.adapted is not None for layer in converted_layers(net)] == [True] * 4
+    assert [layer.module.digital_corrections is not None for layer in converted_layers(net)] == [True] * 4
     fresh.load_state_dict(net.state_dict())
     with torch.no_grad(), ann.noise_key(0):
         assert torch.equal(fresh(X), net(X))

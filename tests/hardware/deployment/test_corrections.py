@@ -34,7 +34,7 @@ def correct(net, **more):
         count = layer.product.channels
         given = {"centre": torch.randn(count), "scale": torch.randn(count).exp(), "signs": torch.randn(count).sign()}
         digital = {"digital": torch.tensor([0, count - 1]).unique()} if layer.product.groups == 1 else {}
-        layer.module.set_adaptation(Adaptation(**given, **digital, **more).to(layer.product.sources[0].dtype))
+        layer.module.set_corrections(Adaptation(**given, **digital, **more).to(layer.product.sources[0].dtype))
     return net
 
 
@@ -76,7 +76,7 @@ def test_the_chip_follows_the_weights_however_they_are_written():
         net(x)
         model[0].weight.data.mul_(-2)
         assert_close(net(x), model(x), atol=1e-4, rtol=0)
-        converted_layers(net)[0].module.adapted.scale.data.mul_(torch.rand(8) + 1)
+        converted_layers(net)[0].module.digital_corrections.scale.data.mul_(torch.rand(8) + 1)
         assert_close(net(x), model(x), atol=1e-4, rtol=0)
 
 
@@ -94,7 +94,7 @@ def test_a_backward_rule_gets_the_chip_s_weights_in_the_model_s_terms():
 def test_the_phases_that_are_read_are_those_of_the_corrected_weights():
     model, x, scale = nn.Sequential(nn.Linear(4, 3)), torch.randn(2, 4), torch.tensor([1.0, 2.0, 3.0, 0.5])
     net, twin = (ann.convert(copy.deepcopy(model), RingBank(), x) for _ in range(2))
-    converted_layers(net)[0].module.set_adaptation(Adaptation(scale=scale))
+    converted_layers(net)[0].module.set_corrections(Adaptation(scale=scale))
     twin.source[0].weight.data *= scale
     assert_close(ann.hardware.read_phases(net), ann.hardware.read_phases(twin))
 
