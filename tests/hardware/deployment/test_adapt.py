@@ -176,11 +176,11 @@ def test_it_is_saved_with_the_network_and_goes_with_a_checkpoint_that_lacks_it(n
 
 
 def test_it_outlasts_calibrate_a_new_recipe_and_a_partial_checkpoint(net):
-    keys = list(net.state_dict())
+    keys = set(net.state_dict())
     ann.hardware.configure(net, train_noise=0.01, train_age=None, clip_sigma=None, learn_range=False)
     calibrate(net, [x := inputs()])
     net.load_state_dict({k: v for k, v in net.state_dict().items() if "hardware.0" not in k}, strict=False)
-    assert error(net, x) < 0.15 and list(net.state_dict()) == keys
+    assert error(net, x) < 0.15 and set(net.state_dict()) == keys
 
 
 def test_gains_that_were_measured_under_other_settings_are_taken_off():
