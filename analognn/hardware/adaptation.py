@@ -19,13 +19,17 @@ import torch
 from torch import Tensor, nn
 
 from analognn._torch_private import is_plain_eager
-from analognn.graph import Product
+from analognn.graph import GraphError, Product
 from analognn.graph.introspect import LayerFacts, current_host, display, reports_changed_by, warn
+from analognn.hardware.fingerprint import fingerprint_of, trained_weights
+from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.hardware.statistics import wide
+from analognn.kernels import derive, stream_id
 from analognn.kernels.backends.kernel import is_plain
 from analognn.kernels.reductions import same_bits
 
 _IN_WORDS = {"centre": "centred", "scale": "scaled", "signs": "rotated", "patches": "patch means", "gain": "gains"}
+LEFT_OUT = "gains left out"  # the topic of a warning
 _MEASURED = ("patches", "gain", "offset", "measured_on")
 
 
@@ -41,14 +45,14 @@ class Adaptation(nn.Module):
     patches: Tensor | None  # [outputs, channels]: the factors on the means of a convolution's patch
     gain: Tensor | None  # for each output
     offset: Tensor | None
-    measured_on: Tensor | None  # that chip's seed, and its age in seconds
+    measured_on: Tensor | None  # that chip's seed, its age in seconds, and a fingerprint of the layer
 
     def __init__(self, **corrections: Tensor) -> None:
         super().__init__()
         for name in ("centre", "scale", "signs", "digital", "headroom", *_MEASURED):
             self.register_buffer(name, corrections.get(name))
         self._kept: tuple[list[Tensor], Tensor] | None = None  # what the chip's matrix was made from, and that matrix
-        self._chip: list[int] | None = None  # `measured_on` again, so that a call need not wait for a GPU to read it
+        self._printed: tuple[Tensor, int] | None = None  # the weights whose fingerprint was last taken, and that
 
     @classmethod
     def shaped_like(cls, state: Mapping[str, Tensor]) -> Adaptation:
@@ -56,20 +60,20 @@ class Adaptation(nn.Module):
             return cls(**{name: torch.empty_like(value) for name, value in state.items()})
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_kept": None}
+        return super().__getstate__() | {"_kept": None, "_printed": None}
 
     def following(self, old: Adaptation | None) -> Adaptation:
         """A copy to take the place of `old`. It need not derive the chip's matrix again if that is the same."""
         new = copy.deepcopy(self)
-        new._kept = None if old is None else old._kept
+        if old is not None:
+            new._kept, new._printed = old._kept, old._printed
         return new
 
-    def measure(self, layer: Any, **corrections: Tensor) -> None:
+    def measure(self, layer: Any, product: Product, **corrections: Tensor) -> None:
         """Take corrections that were measured on the chip that `layer` is now."""
         for name, value in corrections.items():
             setattr(self, name, value)
-        if hasattr(layer, "chip_instance"):
-            self.measured_on, self._chip = torch.tensor([layer.seed, int(layer.age)], device="cpu"), None
+        self.measured_on = torch.tensor(self._chip_of(layer, product), device="cpu")
 
     def forget_measured(self) -> bool:
         """Whether there was anything."""
@@ -86,6 +90,8 @@ class Adaptation(nn.Module):
             self.to(matrix.device)
         if x.shape[product.channel_dim] != product.channels:
             return product(x, matrix, bias)  # torch's error is the clearer
+        if any(one is not None and len(one) != product.channels for one in (self.centre, self.scale, self.signs)):
+            raise GraphError(f'"{display(layer.name)}" has other inputs than adapt fitted it to. Call adapt again.')
         centred = wide(x) if self.centre is None else wide(x) - product.per_output(self.centre)
         (held,) = layer.made_once("adapted", partial(self.for_the_chip, matrix, product))
         with reports_changed_by(partial(self._as_trained, layer, matrix, product)):
@@ -97,7 +103,7 @@ class Adaptation(nn.Module):
         if self.centre is not None:  # a constant, which near the border of a padded image depends on the position
             constant = product.per_output(self.centre).expand(x.shape[product.channel_dim :])
             total = total + product(constant.to(x.dtype), matrix)
-        if self._is_on_its_chip(layer):
+        if self._is_on_its_chip(layer, product):
             if self.patches is not None:
                 size = product.rows_per_channel
                 total = total + product(centred.to(x.dtype), self.patches.repeat_interleave(size, 1).to(x.dtype) / size)
@@ -146,7 +152,7 @@ class Adaptation(nn.Module):
             factor = factor.view(product.groups, 1, -1, 1)
             weights = torch.where(factor == 0, by_channel(matrix.detach(), product), weights * factor)
         weights = weights.reshape(held.shape)
-        if self._is_on_its_chip(layer):
+        if self._is_on_its_chip(layer, product):
             size = product.rows_per_channel
             weights = weights if self.patches is None else weights + self.patches.repeat_interleave(size, 1) / size
             weights = weights if self.gain is None else weights * self.gain[:, None]
@@ -159,33 +165,51 @@ class Adaptation(nn.Module):
                 return kept
         return tensor.clone()
 
-    def _is_on_its_chip(self, layer: Any) -> bool:
-        """What was measured stays in use as the chip ages, as on a real one. But no chip grows younger.
+    def _chip_of(self, layer: Any, product: Product) -> list[int]:
+        """A layer's name counts too, since its devices' errors follow from that."""
+        seed, age = (layer.seed, int(layer.age)) if hasattr(layer, "chip_instance") else (0, 0)
+        return [seed, age, derive(self._fingerprint(trained_weights(product)), stream_id(layer.name)) % 2**63]
 
-        In calibration, and on a crossbar in training, the devices that it makes up for are passed by.
-        """
-        if layer.calibration_asked is not None or self.measured_on is None:
-            return layer.calibration_asked is None
-        if layer.training and layer.needs_programming:
+    @on_plain_tensors(ONE_CHIP)
+    def _fingerprint(self, weights: Tensor) -> int:
+        if self._printed is None or not same_bits(self._printed[0], weights):
+            with torch.inference_mode(False):
+                self._printed = self.lasting_copy(weights), fingerprint_of(weights)
+        return self._printed[1]
+
+    def _other_chip(self, layer: Any, product: Product) -> str | None:
+        """How the chip differs from the one that was measured. Growing older is no difference, as on a real one."""
+        if self.measured_on is None:
+            return None
+        (seed, age, weights), now = self.measured_on.tolist(), self._chip_of(layer, product)
+        if weights != now[2]:
+            return "before its weights or its place in the model changed"
+        if seed != now[0] or age > now[1]:
+            return f"on the chip with seed {seed} at an age of {age} s, and this one has seed {now[0]} at {now[1]} s"
+        return None
+
+    def _is_on_its_chip(self, layer: Any, product: Product) -> bool:
+        """Calibration and training may pass by the devices whose errors were measured."""
+        if layer.calibration_asked is not None or layer.training:
             return False
-        seed, age = self._chip = self._chip or self.measured_on.tolist()
-        if seed == layer.seed and age <= layer.age:
+        if (difference := self._other_chip(layer, product)) is None:
             return True
-        if (host := current_host.get()) is not None and (topic := f"adapted on {seed} at {age}") not in host.said:
-            host.said.add(topic)
+        # Once for the network, until `adapt` is called again.
+        if (host := current_host.get()) is not None and LEFT_OUT not in host.said:
+            host.said.add(LEFT_OUT)
             warn(
-                f'adapt measured the output gains of "{display(layer.name)}" on the chip with seed {seed} at an age of '
-                f"{age} s. They are left out on this one, with seed {layer.seed} at {layer.age:.0f} s, and only the "
-                "remedies for the inputs act. Call adapt again; with evaluate_chips, do that inside the metric."
+                f'adapt measured the output gains of "{display(layer.name)}" {difference}. So they are left out, and '
+                "only the remedies for the inputs act. Call adapt again; with evaluate_chips, do that in the metric."
             )
         return False
 
-    def added_to(self, facts: LayerFacts, product: Product) -> LayerFacts:
-        words = [word for name, word in _IN_WORDS.items() if getattr(self, name) is not None]
+    def added_to(self, facts: LayerFacts, layer: Any, product: Product) -> LayerFacts:
+        unused = _MEASURED if self._other_chip(layer, product) else ()
+        words = [word for name, word in _IN_WORDS.items() if getattr(self, name) is not None and name not in unused]
         count = 0 if self.digital is None else len(self.digital)
         if count:
             words.append(f"{count} of {product.channels} channels digital")
-        works = (self.signs, rotation_work), (self.patches, patch_work)
+        works = (self.signs, rotation_work), (None if unused else self.patches, patch_work)
         return facts._replace(
             range=facts.range if self.headroom is None else f"{facts.range} × {float(self.headroom):.3g}",
             notes=(f"adapted: {', '.join(words)}",) if words else (),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -15,10 +14,10 @@ from analognn.graph import GraphError, Product
 from analognn.graph.introspect import ChipPoint, ChipState, LayerFacts, current_host, display
 from analognn.hardware.adaptation import Adaptation
 from analognn.hardware.chip_row import ChipRow
+from analognn.hardware.fingerprint import fingerprint_of, trained_weights
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels import derive, stream_id
 from analognn.kernels.reductions import same_bits
-from analognn.kernels.runtime.sparse import dense
 
 H = TypeVar("H")
 
@@ -142,7 +141,7 @@ class ChipLayer(nn.Module, Generic[H]):
             else f"{self.read_input_range():.3g}"
         )
         facts = LayerFacts(self.describe_tiles(product), size)
-        return facts if self.digital_corrections is None else self.digital_corrections.added_to(facts, product)
+        return facts if self.digital_corrections is None else self.digital_corrections.added_to(facts, self, product)
 
     def program(self, seed: int, product: Product) -> None:
         """Become a new instance of the chip: the one that `seed` picks."""
@@ -313,7 +312,7 @@ class ProgrammedLayer(ChipLayer[H]):
     def is_as_programmed(self, product: Product) -> bool | None:
         if not self.ages or self.fingerprint == _UNPROGRAMMED or transform_depth():
             return None
-        return self.age != self.earliest_age and self.fingerprint == _fingerprint(_trained(product))
+        return self.age != self.earliest_age and self.fingerprint == fingerprint_of(trained_weights(product))
 
     def key(self, stream: str) -> int:
         """A noise key that is fixed for this chip and layer, and the same on every rank and device."""
@@ -331,13 +330,13 @@ class ProgrammedLayer(ChipLayer[H]):
         """
         if (row := self._open_row()) is not None:
             row.programmed.add(self)
-        return self._programmed(_trained(product), matrix.detach(), product)
+        return self._programmed(trained_weights(product), matrix.detach(), product)
 
     @on_plain_tensors(ONE_CHIP)
     def _programmed(self, trained: Tensor, matrix: Tensor, product: Product) -> Any:
         unspliced = _aliases(trained, matrix)
         if self._cache is None or not same_bits(self._cache[0], trained):
-            if (fingerprint := _fingerprint(trained)) != self.fingerprint:
+            if (fingerprint := fingerprint_of(trained)) != self.fingerprint:
                 self.fingerprint, self.age = fingerprint, self.age if self._open_row() else self.earliest_age
         elif (self._cache[1] is self._cache[0] and unspliced) or same_bits(self._cache[1], matrix):
             return self._cache[2]
@@ -351,7 +350,7 @@ class ProgrammedLayer(ChipLayer[H]):
 
     def program(self, seed: int, product: Product) -> None:
         self.seed, self.age, self._cache = seed, self.earliest_age, None
-        self.fingerprint = _fingerprint(_trained(product))
+        self.fingerprint = fingerprint_of(trained_weights(product))
 
     def drift(self, seconds: float, product: Product) -> None:
         self.program(self.seed, product)
@@ -388,19 +387,5 @@ class ProgrammedLayer(ChipLayer[H]):
         return super().__getstate__() | {"_cache": None}
 
 
-def _trained(product: Product) -> Tensor:
-    """The values whose change makes a new chip. A computed weight also changes with the splices on its sources."""
-    if product.parameter is not None:
-        return dense(product.read())
-    return torch.cat([dense(source.detach()).flatten() for source in product.sources])
-
-
 def _aliases(a: Tensor, b: Tensor) -> bool:
     return (a.data_ptr(), a.shape, a.stride(), a.dtype) == (b.data_ptr(), b.shape, b.stride(), b.dtype)
-
-
-@on_plain_tensors(ONE_CHIP)
-def _fingerprint(matrix: Tensor) -> int:
-    dtype = torch.complex64 if matrix.is_complex() else torch.float32
-    values = matrix.detach().to("cpu", dtype).contiguous().numpy(force=True)
-    return int.from_bytes(hashlib.blake2b(values.data, digest_size=7).digest())

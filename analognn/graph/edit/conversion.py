@@ -91,10 +91,10 @@ class Conversion(Edit):
             layer, added = MappedLayer(name, path, hardware, module, product, late=self.is_made), Added(module, path)
             stand_in, retired = self.layers.pop((name,), None), self.retired.pop(name, None)
             if stand_in is not None:  # an optimiser may hold its parameters
-                _take_over(module, stand_in.module.state_dict(keep_vars=True), whole=True)
+                _take_over(module, stand_in.module.state_dict(keep_vars=True))
                 self.rebuilt += 1
             elif retired is not None and retired.fits(product):
-                _take_over(module, retired.state, whole=retired[:2] == (product.rows, product.outputs))
+                _take_over(module, retired.state)
             layer.take_state(state)
             if hardware != final:
                 layer.configure(final)
@@ -179,13 +179,13 @@ class _Retired(NamedTuple):
         return self.rows == product.rows or self.rows * self.outputs == product.rows * product.outputs
 
 
-def _take_over(module: nn.Module, state: Mapping[str, Any], whole: bool) -> None:
-    """If it is the `whole` of the same layer, that includes what a new module lacks, such as the work of `adapt`."""
+def _take_over(module: nn.Module, state: Mapping[str, Any]) -> None:
+    """That includes what a new module lacks, such as the corrections of `adapt`, in whose units the range is."""
     own = module.state_dict()
     fitting = {
         key: value
         for key, value in state.items()
-        if (getattr(own[key], "shape", None) == getattr(value, "shape", None) if key in own else whole)
+        if key not in own or getattr(own[key], "shape", None) == getattr(value, "shape", None)
     }
     module.load_state_dict(own | fitting, strict=False, assign=True)
 

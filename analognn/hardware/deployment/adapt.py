@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from analognn.graph import GraphError, Network
-from analognn.graph.introspect import warn
+from analognn.graph.introspect import planner_of, warn
+from analognn.hardware.adaptation import LEFT_OUT
 from analognn.hardware.deployment.channels import CENTRE, OUTLIERS, ROTATE, SCALE
 from analognn.hardware.deployment.output_gains import GAINS
 from analognn.hardware.deployment.patch_means import PATCHES
@@ -108,5 +109,7 @@ def _choose(trials: Trials) -> AdaptReport:
             "them. Pass at least two batches, or a batch of several samples."
         )
     networks = [module for module in trials.net.modules() if isinstance(module, Network)]
+    for network in networks:
+        planner_of(network).edit_list.said.discard(LEFT_OUT)
     share = networks[0].summary().analog_share if len(networks) == 1 else None
     return AdaptReport(trials.measure, trials.shown(before), trials.shown(best), tuple(rows), share)

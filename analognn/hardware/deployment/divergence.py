@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from analognn.graph.introspect import flatten
 from analognn.hardware.deployment.padding import Padding
 
-_VOCABULARY = 10_000  # an output with a last axis this long is taken for a language model's logits
+_VOCABULARY = 10_000  # entries of an embedding, from which on it is taken for a language model's
 _MOST = 2**26  # elements of one output that are compared
 _AT_ONCE = 2**22
 
@@ -28,16 +28,18 @@ class Outputs(NamedTuple):
         return "KL divergence" if self.are_logits else "relative error"
 
 
-def outputs_of(result: Any, padding: Padding) -> Outputs:
-    """The logits, if the result names some. Otherwise all its floating-point tensors, but for a loss."""
+def outputs_of(result: Any, padding: Padding, model: nn.Module) -> Outputs:
+    """The logits, if the result names some or spans a vocabulary. Otherwise its other tensors, but no loss."""
     named = result.items() if isinstance(result, Mapping) else ()
     logits = [value for key, value in named if str(key).endswith("logits") and isinstance(value, Tensor)]
     tensors = [one for one in logits or flatten(result)[0] if one.is_floating_point() or one.is_complex()]
     tensors = [torch.atleast_1d(one.to_dense()) for one in [one for one in tensors if one.ndim] or tensors]
     tensors = [one for one in tensors if one.numel()]
     if not logits:
-        logits = [one for one in tensors[:1] if one.ndim == 3 and one.shape[-1] >= _VOCABULARY]
-    are_logits = bool(logits) and all(one.shape[-1] > 1 for one in logits)
+        words = {one.num_embeddings for one in model.modules() if isinstance(one, nn.Embedding)}
+        logits = [one for one in tensors[:1] if one.shape[-1] in words and one.shape[-1] >= _VOCABULARY]
+    # With more axes, as in segmentation, the classes are not the last.
+    are_logits = bool(logits) and all(one.shape[-1] > 1 and one.ndim <= 3 for one in logits)
     rows = [padding.vectors(one) for one in (logits if are_logits else tensors)]
     return Outputs([one[:: math.ceil(one.numel() / _MOST) or 1].clone() for one in rows], are_logits)
 

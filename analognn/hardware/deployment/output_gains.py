@@ -8,11 +8,12 @@ does for a convolution (Joshi et al., Nat. Commun. 11, 2473, 2020).
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from analognn.graph import Product
 from analognn.graph.introspect import LayerCall
 from analognn.hardware.adaptation import Adaptation
 from analognn.hardware.deployment.moments import Moments
@@ -31,7 +32,7 @@ class OutputGains:
     inputs, and one pass fits them all, layer after layer.
     """
 
-    def __init__(self, modules: Collection[Any]) -> None:
+    def __init__(self, modules: Mapping[Any, Product]) -> None:
         self._modules = modules
         self._waiting: dict[Any, deque[Moments]] = defaultdict(deque)  # for each use of a layer in this batch
         self._digital: dict[Any, Moments] = defaultdict(Moments)
@@ -69,4 +70,4 @@ class OutputGains:
         for module in self._modules:
             if (found := self._correction(module)) is not None:
                 module.set_corrections(module.digital_corrections or Adaptation())
-                module.digital_corrections.measure(module, gain=found[0], offset=found[1])
+                module.digital_corrections.measure(module, self._modules[module], gain=found[0], offset=found[1])

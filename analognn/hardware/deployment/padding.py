@@ -34,11 +34,12 @@ class Padding:
         return x.reshape(-1, x.shape[-1]) if real is None else x[real.to(x.device)]
 
     def removed(self, call: LayerCall) -> LayerCall:
-        """The same call with no padding in its input, or `call` itself if there is none. A convolution's becomes 0."""
-        x, dim = call.x, call.product.channel_dim
-        if (real := self._real(x.movedim(dim, -1).shape[:-1], call.product)) is None:
+        """The same call without padding, or `call` itself if it has none. A convolution's becomes the mean input."""
+        x = call.x.movedim(dim := call.product.channel_dim, -1)
+        if (real := self._real(x.shape[:-1], call.product)) is None:
             return call
-        return call._replace(x=x[real.to(x.device)] if dim == -1 else x * real.to(x).unsqueeze(dim))
+        vectors = x[real := real.to(x.device)]
+        return call._replace(x=vectors if dim == -1 else x.where(real[..., None], vectors.mean(0)).movedim(-1, dim))
 
     def _real(self, shape: torch.Size, product: Product | None) -> Tensor | None:
         owner = None if product is None else product.storage.owner

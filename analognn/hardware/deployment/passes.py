@@ -17,6 +17,7 @@ from analognn.graph.introspect import (
     flatten,
     key_in_force,
     layers_computed_by,
+    planner_of,
     sandboxed,
     unflatten,
 )
@@ -40,11 +41,15 @@ def on_chip(call: LayerCall, padding: Padding) -> Tensor:
 
 @contextmanager
 def only_looking(net: nn.Module, seed: int = 0) -> Iterator[None]:
-    """Evaluation, with noise that follows from `seed`. Afterwards the model and the generators are as they were."""
-    sources = [module for one in net.modules() if isinstance(one, Network) for module in one.source.modules()]
-    with evaluating(net), sandboxed(sources, through_code=True), key_in_force(None):
-        torch.default_generator.manual_seed(derive(seed, stream_id("deployment")))
-        yield
+    """Evaluation, with noise that follows from `seed`. It leaves no mark on the model, a generator or a `History`."""
+    networks = [one for one in net.modules() if isinstance(one, Network)]
+    with ExitStack() as stack, evaluating(net), key_in_force(None):
+        for planner in map(planner_of, networks):
+            stack.callback(setattr, planner, "call_wrapper", planner.call_wrapper)
+            planner.call_wrapper = None
+        with sandboxed([module for one in networks for module in one.source.modules()], through_code=True):
+            torch.default_generator.manual_seed(derive(seed, stream_id("deployment")))
+            yield
 
 
 def run(net: nn.Module, batch: Any, compute: Compute, seed: int = 0) -> Callable[[], Outputs]:
@@ -52,7 +57,7 @@ def run(net: nn.Module, batch: Any, compute: Compute, seed: int = 0) -> Callable
     padding = Padding(named_arguments(net, batch))
     with only_looking(net, seed), layers_computed_by(lambda call: compute(call, padding)):
         result = call_with(net, copy_of(batch))
-    return lambda: outputs_of(result, padding)
+    return lambda: outputs_of(result, padding, net)
 
 
 @contextmanager

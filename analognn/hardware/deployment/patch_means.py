@@ -7,7 +7,7 @@ measured on the chip, and taken off digitally at a small part of the layer's cos
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ def has_large_patches(product: Product) -> bool:
 class PatchMeans:
     """Computes layers digitally, and on the way regresses the error of some on the means of their patches."""
 
-    def __init__(self, modules: Collection[Any]) -> None:
+    def __init__(self, modules: Mapping[Any, Product]) -> None:
         self._modules = modules
         self._sums: dict[Any, list[Tensor]] = {}
 
@@ -65,5 +65,7 @@ class PatchMeans:
                 ridge = 1e-4 * gram.diagonal().mean() * torch.eye(len(gram), device="cpu")
                 module.set_corrections(module.digital_corrections or Adaptation())
                 module.digital_corrections.measure(
-                    module, patches=-torch.linalg.solve(gram + ridge, error).T.float().contiguous()
+                    module,
+                    self._modules[module],
+                    patches=-torch.linalg.solve(gram + ridge, error).T.float().contiguous(),
                 )

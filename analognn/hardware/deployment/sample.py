@@ -22,6 +22,7 @@ from analognn.hardware.layer import ChipLayer
 # Batches are kept until a typical layer has seen this many vectors and all have done this many multiply-accumulates.
 # For distilgpt2 that is 768 tokens, and for ResNet-18 about 100 small images.
 _VECTORS, _WORK, _BATCHES = 768, 3.2e10, 32
+_UNEVEN = 4
 
 
 @dataclass
@@ -51,13 +52,13 @@ class Sample:
         self.fitted, self.held_out = Kept(), Kept()
         self.digital: list[Outputs] = []  # for each batch that is held out
         self.channels: dict[Any, Channels] = {}  # by a layer's module, for those that can be adapted
-        self._first: list[Any] = []  # it waits, because it must be cut in two if no other follows
+        self._first: list[tuple[int, Any]] = []  # with its size. It waits, to be cut in two if no other follows
         self._seen = 0
 
     def read(self, batches: Iterable[Any]) -> None:
         passes.each_batch(batches, "adapt", self._take)
         if self._first:
-            self._share(self._first.pop())
+            self._share(self._first.pop()[1])
         # A layer that the trials never reach would get corrections without the range that goes with them.
         reached = {layer.module for layer in self.fitted.vectors}
         self.channels = {module: one for module, one in self.channels.items() if module in reached}
@@ -70,11 +71,15 @@ class Sample:
         batch = passes.copy_of(batch)  # a loader may reuse its memory
         self._seen += 1
         if self._seen == 1 and self._holds_out:
-            self._count(batch)  # so that a batch which does not fit the model is named
-            self._first = [batch]
+            self._first = [(self._count(batch).total(), batch)]
             return
         if self._first:
-            self._fit(self._first.pop())
+            pair = self._first.pop(), (self._count(batch).total(), batch)
+            (least, small), (most, large) = sorted(pair, key=lambda one: one[0])
+            if most > _UNEVEN * least and passes.samples_in(large) > 1:  # the small one would not do for either job
+                self._share(large)
+                return self._fit(small)
+            self._fit(pair[0][1])
         if not (self._holds_out and self._seen % 2 == 0 and not self.held_out.is_full and self._hold_out(batch)):
             self._fit(batch)
 

@@ -48,7 +48,8 @@ class Trials:
         with passes.calibration(conversions, Calibration()):
             self.sample.read(batches)
         self._channels = self.sample.channels
-        self._with_patches = [module for module, one in self._channels.items() if has_large_patches(one.product)]
+        self._products = {module: one.product for module, one in self._channels.items()}
+        self._with_patches = {module: one for module, one in self._products.items() if has_large_patches(one)}
         self.possible = {name for one in self._channels.values() for name in one.remedies()} | {GAINS}
         self.possible |= {PATCHES} if self._with_patches else set()
         self.possible |= {RANGES} if any(range_of(module) for module in self._channels) else set()
@@ -112,7 +113,7 @@ class Trials:
             self._pass(lambda call, pad: calibrating(call, pad) if call.layer.module in adapted else call.digital())
 
     def _fit_gains(self) -> None:
-        gains = OutputGains(self._channels)
+        gains = OutputGains(self._products)
         for index, batch in enumerate(self.sample.fitted.batches):
             gains.next_batch()
             for compute in gains.digitally, gains.on_chip:

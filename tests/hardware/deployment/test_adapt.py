@@ -148,6 +148,78 @@ def test_what_was_measured_on_one_chip_is_used_as_it_ages_but_not_on_another_or_
     error(net, x)  # only once
 
 
+@pytest.mark.parametrize("chip", [Crossbar(drift_compensation=False), SignalChain()], ids=type)
+def test_gains_that_were_measured_with_other_weights_are_left_out(chip):
+    net, x = ann.convert(mlp(), chip, inputs(2)), inputs()
+    for _ in range(2):  # each adapt warns anew
+        if isinstance(chip, Crossbar):
+            drift(net, YEAR)
+        assert "output gains" in kept(adapt(net, x.split(64))) and "gains" in net.summary()
+        net.source[2].weight.data.neg_()
+        twin = copy.deepcopy(net)
+        converted_layers(twin)[1].module.digital_corrections.forget_measured()
+        with pytest.warns(UserWarning, match='gains of "2" before its weights'):
+            assert same_outputs(net, twin)
+        assert "gains" not in net.summary().splitlines()[4]
+
+
+@pytest.mark.filterwarnings("ignore:adapt measured", "ignore:.*(first time|no input range)")
+@pytest.mark.parametrize("change", ["new head", "lora"])
+def test_a_layer_that_is_built_again_keeps_the_corrections_that_its_range_is_for(change):
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers.pytorch_utils import Conv1D
+
+    model, x = nn.Sequential(Conv1D(24, 64) if change == "lora" else nn.Linear(64, 24)).eval(), 20 + inputs()
+    adapt(net := ann.convert(model, Crossbar(), x), x.split(64))
+    if change == "lora":
+        inject_adapter_in_model(LoraConfig(target_modules=["0"], fan_in_fan_out=True), model)
+        list(net.parameters())  # as an optimiser would, before the next call
+    else:
+        model[0] = nn.Linear(64, 5)
+    assert error(net, x) < 0.1
+
+
+@pytest.mark.parametrize(("shape", "key"), [((1, 10_000), "sound"), ((3, 8, 8), "logits")])
+def test_a_last_axis_that_holds_no_classes_gets_no_softmax(shape, key):
+    class Named(nn.Sequential):
+        def forward(self, x):
+            return {key: super().forward(x)}
+
+    model, x = Named((nn.Conv1d, nn.Conv2d)[len(shape) - 2](shape[0], 4, 1)), 9 + torch.randn(4, *shape)
+    report = adapt(ann.convert(model, Crossbar(), x), x.split(2))
+    assert report.measure == "relative error" and report.after < report.before / 2
+
+
+def test_the_plain_logits_of_a_language_model_are_known_by_its_vocabulary():
+    model, ids = nn.Sequential(nn.Embedding(10_000, 4), nn.Linear(4, 10_000)), torch.randint(10_000, (2, 8))
+    assert adapt(ann.convert(model, Crossbar(), ids), ids.split(1)).measure == "KL divergence"
+
+
+def test_a_convolution_s_range_does_not_come_from_its_padding():
+    class Masked(nn.Sequential):
+        def forward(self, x, attention_mask):
+            return super().forward(x).mT
+
+    x, mask = 10 + torch.randn(16, 8, 50), (torch.arange(50) < 45).expand(16, 50)
+    net = ann.convert(Masked(nn.Conv1d(8, 8, 1)), Crossbar.ideal(dac_bits=5), (x, mask))
+    assert "centred channels" in kept(adapt(net, [(x, mask)])) and read_ranges(net)["0"] < 6
+
+
+@pytest.mark.parametrize("cut", [1, 255])
+def test_a_batch_of_one_beside_a_large_one_is_not_all_that_is_fitted_or_judged(cut):
+    net = ann.convert(mlp(), Crossbar(), x := inputs())
+    assert adapt(net, x.tensor_split([cut])).after == pytest.approx(error(net, inputs(1024)), rel=0.15)
+    assert error(net, x) < 0.1
+
+
+def test_a_history_does_not_take_its_trials_for_steps():
+    net = ann.convert(mlp(), Crossbar(), x := inputs())
+    with ann.analysis.History(net) as history:
+        adapt(net, x.split(128))
+        net(x)
+    assert len(history.steps) == 1
+
+
 def test_inside_evaluate_chips_it_lasts_for_one_row():
     net, x = ann.convert(mlp(), Crossbar(), inputs(2)), inputs()
     calibrate(net, [x])
