@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         param,
         record,
     )
+    from analognn.saving import load, save
 
 _moved.install()
 
@@ -47,12 +48,14 @@ __all__ = [
     "grad",
     "hardware",
     "kernels",
+    "load",
     "nn",
     "noise_key",
     "on_chip",
     "param",
     "precision",
     "record",
+    "save",
     "write_tensorboard",
 ]
 
@@ -63,7 +66,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"analognn.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'analognn' has no attribute {name!r}")
-    home = "analysis" if name in ("explain", "write_tensorboard") else "graph"
+    home = {"explain": "analysis", "write_tensorboard": "analysis", "save": "saving", "load": "saving"}.get(
+        name, "graph"
+    )
     globals()[name] = getattr(importlib.import_module(f"analognn.{home}"), name)
     return globals()[name]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from analognn import __version__
+from analognn._files import write
 from analognn.experiment.errors import ExperimentError
 
 EXPERIMENT = "experiment.toml"
@@ -25,24 +25,6 @@ VERSIONS = "versions.json"
 CHECKPOINT = "checkpoint.pt"
 PREVIOUS = "checkpoint.previous.pt"
 LOCK_WAIT_SECONDS = 5.0  # a killed process may take a moment to let go
-
-
-def write(path: Path, content: bytes | memoryview, *, keep_old_as: Path | None = None) -> None:
-    """Either all of `content` is at `path` afterwards, or what was there before."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if keep_old_as is not None and path.exists():
-            path.replace(keep_old_as)
-        partial.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
 
 
 def write_json(path: Path, value: Any) -> None:

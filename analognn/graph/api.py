@@ -142,12 +142,28 @@ def convert(
         raise GraphError(
             f"convert{where} finds no product with a weight matrix. record(...).summary() lists the layers."
         )
-    planner.follow_training_flags()
+    _finish(net, conversion)
+    report_lost_weights(conversion)
+    return net
+
+
+def with_edit_list(model: nn.Module, edit_list: EditList, args: Any, kwargs: dict[str, Any] | None) -> Network:
+    """A network with edits that were made for another instance of the model, and whose chips have no layers yet."""
+    net = _recorded(model, edit_list, args, kwargs)
+    planner_of(net).example_plan()
+    for conversion in edit_list.of(Conversion):
+        _finish(net, conversion)
+    for layer in edit_list.layers():
+        layer.late = True  # this example may reach layers that the other network never did
+    planner_of(net).follow_training_flags()
+    return net
+
+
+def _finish(net: Network, conversion: Conversion) -> None:
+    planner_of(net).follow_training_flags()
     if any(layer.product.parameter is None for layer in conversion.layers.values()):
         _compute_weights(net, conversion)
     conversion.is_made = True
-    report_lost_weights(conversion)
-    return net
 
 
 def _compute_weights(net: Network, conversion: Conversion) -> None:

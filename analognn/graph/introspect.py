@@ -5,14 +5,15 @@ without touching another package.
 """
 
 # ruff: noqa: F401
-from analognn.graph.api import chosen_conversions
+from analognn.graph.api import chosen_conversions, with_edit_list
 from analognn.graph.chip import ChipPoint, ChipState, LayerFacts, current_host
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.coverage import LOST_WEIGHTS
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Added, Edit, Replace, Splice, parts_of
 from analognn.graph.edit.mapped_layer import LayerCall, MappedLayer, layers_computed_by
-from analognn.graph.edit.sites import Edge, listed, resolve
+from analognn.graph.edit.records import from_records, paths_named, to_records
+from analognn.graph.edit.sites import Edge, LayerSelection, ResolvedSite, Selection, listed, resolve
 from analognn.graph.engines.plan import Plan
 from analognn.graph.engines.stepwise import Gradient, Observer
 from analognn.graph.errors import display, warn

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor, nn
 
+import analognn
 from analognn._torch_private import MODULE_INTERNALS, children_by_name, outside_compiler, share_state
 from analognn.graph import apply_edits
 from analognn.graph.edit.conversion import Conversion
@@ -18,7 +19,7 @@ from analognn.graph.edit.handle import Handle
 from analognn.graph.edit.sites import Selector, Site
 from analognn.graph.edit.state_keys import PREFIX, Children, fit_checkpoint, shared_keys
 from analognn.graph.engines.planner import Planner
-from analognn.graph.errors import GraphError
+from analognn.graph.errors import GraphError, warn
 from analognn.graph.model.child_view import through, view_of, without_views
 from analognn.graph.recording.example_call import ExampleCall
 from analognn.graph.source_methods import with_edits
@@ -318,6 +319,8 @@ class Network(nn.Module):
         if name == PREFIX:
             return self._children.tree
         value = getattr(self.source, name)
+        if name == "save_pretrained" and self._planner.edit_list.edits:
+            return functools.wraps(value)(functools.partial(_save_pretrained, self))
         return through(self, value, name) if self._planner.edit_list.edits else value
 
     def _with_edits(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
@@ -370,6 +373,16 @@ class Network(nn.Module):
             raise GraphError(f"This network was pickled in format {found}, by a newer analognn. Upgrade analognn.")
         Network.__init__(self, state["source"], state.pop("editing"), state.pop("example"))
         vars(self).update(state)
+
+
+def _save_pretrained(net: Network, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
+    """Hugging Face's method knows only the digital model. The network goes first, so that an upload includes it."""
+    if args[0] if args and isinstance(args[0], bool) else kwargs.get("is_main_process", True):
+        try:
+            analognn.save(net, save_directory)
+        except GraphError as error:
+            warn(f"save_pretrained writes only the digital model, without its chips and edits: {error}")
+    return net.source.save_pretrained(save_directory, *args, **kwargs)  # type: ignore[operator]
 
 
 def _signature(source: nn.Module) -> inspect.Signature | None:

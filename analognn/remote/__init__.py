@@ -1,11 +1,10 @@
 """Devices and running networks in other processes, over Zenoh."""
 
 try:
-    import safetensors  # noqa: F401
     import zenoh  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        f'analognn.remote needs {error.name}, which comes with an extra: pip install "analognn[remote]"'
+        f'analognn.remote needs {error.name}, an extra. In the folder of analognn, run: pip install ".[remote]"'
     ) from error
 
 from analognn.remote.device import RemoteDevice, serve, serve_forever

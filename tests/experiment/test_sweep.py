@@ -127,7 +127,7 @@ def test_a_scheduler_that_is_not_there_is_named(study, monkeypatch):
         sweep(study, SWEEP, "--scheduler", address).refused(address)
     sweep(study, SWEEP, "--scheduler", address, "--jobs", 2).refused("--jobs 2")
     monkeypatch.setitem(sys.modules, "distributed", None)
-    sweep(study, SWEEP, "--scheduler", address).refused("analognn[dask]")
+    sweep(study, SWEEP, "--scheduler", address).refused(".[dask]")
 
 
 def test_results_hold_each_trial_the_spread_hparams_and_a_picture(study, pretend):

@@ -106,3 +106,24 @@ def test_a_kernel_that_fails_warns_once_and_gives_the_result_of_torch(when, monk
     assert "failed to build" in chain.describe()
     with use_backend("torch"):
         torch.testing.assert_close(results, [with_gradients(lambda x: chain.run(x, [1, 2]), x)] * 3)
+
+
+def test_the_key_follows_numba_s_version_and_its_processor(monkeypatch):
+    from analognn.kernels.backends.cpu import native
+
+    keys = {native._fingerprint.__wrapped__()}
+    monkeypatch.setenv("NUMBA_CPU_NAME", "generic")
+    keys.add(native._fingerprint.__wrapped__())
+    monkeypatch.setattr(native.metadata, "version", lambda name: "9.9")
+    assert len(keys | {native._fingerprint.__wrapped__()}) == 3
+
+
+def test_a_processor_whose_features_cannot_be_listed_goes_by_its_name(monkeypatch):
+    from analognn.kernels.backends.cpu import native
+
+    def as_on_apple_silicon():
+        raise RuntimeError("failed to get host cpu features.")
+
+    monkeypatch.setattr(native.llvm, "get_host_cpu_features", as_on_apple_silicon)
+    monkeypatch.setattr(native, "_processor", native._processor.__wrapped__)
+    assert native._processor() == (native.llvm.get_host_cpu_name(), "") and native.target_machine().triple

@@ -72,7 +72,9 @@ def cluster(work: Sequence[dict[str, Any]], address: str, threads: int | None, s
     try:
         import distributed
     except ImportError as error:
-        raise ExperimentError('--scheduler needs Dask. Install it with: pip install "analognn[dask]"') from error
+        raise ExperimentError(
+            '--scheduler needs Dask. In the folder of analognn, run: pip install ".[dask]"'
+        ) from error
     try:
         client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

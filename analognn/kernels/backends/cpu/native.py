@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import llvmlite.binding as llvm
 from analognn.kernels.backends import disk_cache
 
 ENTRY = "analognn_entry"
+_NUMBA_SETTINGS = "CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE"
 _loaded: dict[str, tuple[int, Any]] = {}  # each address, and the engine that owns its memory
 _lock = threading.RLock()
 
@@ -22,7 +25,11 @@ _lock = threading.RLock()
 def _processor() -> tuple[str, str]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list those of Apple's processors, whose name implies them
+        features = ""
+    return llvm.get_host_cpu_name(), features
 
 
 def target_machine() -> Any:
@@ -36,9 +43,10 @@ def target_machine() -> Any:
 
 @functools.cache
 def _fingerprint() -> str:
-    """All that machine code depends on besides its source: the processor, LLVM and this package."""
+    """All that machine code depends on besides its source: the processor, the compilers and this package."""
     own = [path.read_text(encoding="utf-8") for path in sorted(Path(__file__).parent.glob("*.py"))]
-    return disk_cache.digest(llvm.get_process_triple(), *_processor(), llvmlite.__version__, *own)
+    numba = metadata.version("numba"), *(os.environ.get(f"NUMBA_{name}", "") for name in _NUMBA_SETTINGS)
+    return disk_cache.digest(llvm.get_process_triple(), *_processor(), llvmlite.__version__, *numba, *own)
 
 
 def address_of(source: str, build: Callable[[], bytes]) -> int:
