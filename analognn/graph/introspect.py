@@ -12,7 +12,7 @@ from analognn.graph.edit.coverage import LOST_WEIGHTS
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Added, Edit, Replace, Splice, parts_of
 from analognn.graph.edit.mapped_layer import LayerCall, MappedLayer, layers_computed_by
-from analognn.graph.edit.records import from_records, paths_named, to_records
+from analognn.graph.edit.records import calls_named, from_records, to_records
 from analognn.graph.edit.sites import Edge, LayerSelection, ResolvedSite, Selection, listed, resolve
 from analognn.graph.engines.plan import Plan
 from analognn.graph.engines.stepwise import Gradient, Observer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -381,7 +382,10 @@ def _save_pretrained(net: Network, save_directory: Any, *args: Any, **kwargs: An
         try:
             analognn.save(net, save_directory)
         except GraphError as error:
-            warn(f"save_pretrained writes only the digital model, without its chips and edits: {error}")
+            message = f"save_pretrained writes only the digital model, without its chips and edits: {error}"
+            if (earlier := Path(save_directory, "analognn.json")).exists():  # it would bring older weights back
+                message += f" The index of the earlier save is now {earlier.replace(earlier.with_suffix('.earlier'))}."
+            warn(message)
     return net.source.save_pretrained(save_directory, *args, **kwargs)  # type: ignore[operator]
 
 

@@ -46,7 +46,7 @@ class Names:
         self._known = dict(_built_in())
         self._names = {id(one): name for name, one in self._known.items()}
         for one in own:
-            if not (inspect.isclass(one) or inspect.isroutine(one)):
+            if not (callable(one) and hasattr(one, "__name__")):
                 raise TypeError(f"classes holds a {type(one).__name__}. Give the class or the function itself.")
             self.name_of(one)
 
@@ -57,12 +57,20 @@ class Names:
                     f"{thing.__qualname__} has no name by which load could be given it. Define it with def"
                 )
             if (name := _OWN + thing.__name__) in self._known:
-                raise GraphError(f"Two classes or functions are called {thing.__name__}. Rename one")
+                raise GraphError(
+                    f"Two classes or functions are called {thing.__name__}. Rename one, or if one function makes both, "
+                    "use instances of a class"
+                )
             self._known[name], self._names[id(thing)] = thing, name
         return self._names[id(thing)]
 
-    def own(self) -> list[str]:
-        return sorted(name.removeprefix(_OWN) for name in self._known if name.startswith(_OWN))
+    def own(self) -> dict[str, str]:
+        """The full name of each, by its short one."""
+        own = {name.removeprefix(_OWN): one for name, one in sorted(self._known.items()) if name.startswith(_OWN)}
+        return {name: f"{getattr(one, '__module__', None) or '?'}.{name}" for name, one in own.items()}
+
+    def is_built_in(self, thing: Any) -> bool:
+        return not self.name_of(thing).startswith(_OWN)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._known:

@@ -10,13 +10,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from analognn._wording import quoted
-from analognn.graph import GraphError, Network
-from analognn.graph.introspect import Conversion, from_records, paths_named, planner_of, to_records, with_edit_list
+from analognn.graph import GraphError, Network, matching_modules
+from analognn.graph.introspect import (
+    Conversion,
+    calls_named,
+    from_records,
+    planner_of,
+    to_records,
+    warn,
+    with_edit_list,
+)
 from analognn.saving import folder as files
 from analognn.saving.names import Names
+from analognn.saving.outline import ANALOG, check_model, outline_of
 from analognn.saving.values import Decoder, Encoder
-
-_ANALOG = "analog."
 
 
 def save(net: Network, folder: str | os.PathLike[str]) -> None:
@@ -49,15 +56,20 @@ def save(net: Network, folder: str | os.PathLike[str]) -> None:
         others = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
         content["other state"] = {key: _encoded(encode, value, f'"{key}"') for key, value in others.items()}
         content["recurrent"] = sorted(edit_list.recurrent)
-        content["modules"] = sorted(paths_named(edit_list) & planner.current_index().modules.keys())
+        content["frozen"] = [key for key, one in _added_parameters(net).items() if not one.requires_grad]
+        content["model"] = outline_of(net.source)
         files.write(Path(folder).expanduser(), {"own": encode.names.own()} | content, encode.tensors)
 
 
 def _encoded(encode: Encoder, value: Any, what: str) -> Any:
     try:
         return encode(value)
-    except GraphError as error:
-        raise GraphError(f"{what} cannot be saved. {error}.") from None
+    except (GraphError, RuntimeError, TypeError) as error:  # the others are from a `__getstate__` that refuses
+        raise GraphError(f"{what} cannot be saved. {str(error)[:300].rstrip('.')}.") from error
+
+
+def _added_parameters(net: Network) -> dict[str, nn.Parameter]:
+    return {key: one for key, one in net.named_parameters() if key.startswith(ANALOG)}
 
 
 def load(
@@ -102,14 +114,16 @@ def load(
     folder, names = Path(folder).expanduser(), Names([classes] if callable(classes) else classes)
     index, tensors = files.read(folder)
     try:
-        if missing := [name for name in index["own"] if name not in names.own()]:
+        if missing := {name: full for name, full in index["own"].items() if name not in names.own()}:
             raise GraphError(
-                f"The network in {folder} uses your own {quoted(missing)}. No code is loaded from a folder, so pass "
+                f"The network in {folder} uses {quoted(missing.values())}. No code is loaded from a folder, so pass "
                 f"classes=[{', '.join(missing)}]."
             )
-        decode = Decoder(model, tensors, names)
+        first = [(tensors[key].dtype, one.dtype) for key, one in model.named_parameters() if key in tensors][:1]
+        decode = Decoder(model, tensors, names, dict(first))
         state = {key: tensors[key] if key in tensors else decode(index["other state"][key]) for key in index["state"]}
-        _check_model(model, state, index["modules"], folder)
+        check_model(model, state, index["model"], folder)
+        frozen = set(index["frozen"])
         records, engine = decode(index["edits"]), index["engine"]
         edit_list = from_records(records)
         edit_list.recurrent = set(index["recurrent"])
@@ -120,33 +134,23 @@ def load(
         raise files.damaged(folder / files.INDEX, error) from error
     net = with_edit_list(model, edit_list, args, kwargs)
     net.engine = engine
+    for glob in sorted(calls_named(edit_list)):
+        try:
+            matching_modules(net, glob)
+        except GraphError:
+            warn(f'An edit in {folder} is at "{glob}", which this model does not call for the example. It may not act.')
     _load_state(net, state, folder)
+    for key, parameter in _added_parameters(net).items():
+        parameter.requires_grad_(key not in frozen)
     for conversion, (seed, age) in zip(edit_list.of(Conversion), instances, strict=True):
         conversion.state.seed, conversion.state.age = seed, age  # for the layers that have yet to run
         conversion.state.aged_with = conversion.state.settings
     return net
 
 
-def _check_model(model: nn.Module, state: Mapping[str, Any], paths: list[str], folder: Path) -> None:
-    own, modules = model.state_dict(), dict(model.named_modules(remove_duplicate=False))
-    sizes = {key: value.shape for key, value in own.items() if _has_shape(value) and _has_shape(state.get(key))}
-    differences = {
-        "lacks": [key for key in state if key not in own and not key.startswith(_ANALOG)],
-        "also has": [key for key in own if key not in state],
-        "has another shape for": [key for key, shape in sizes.items() if shape != state[key].shape],
-        "has no module": [path for path in paths if path not in modules],
-    }
-    if found := [f"{words} {quoted(keys, limit=4)}" for words, keys in differences.items() if keys]:
-        raise GraphError(f"The network in {folder} is for another model: this one {', and '.join(found)}.")
-
-
-def _has_shape(value: Any) -> bool:
-    return isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-
-
 def _load_state(net: Network, state: Mapping[str, Any], folder: Path) -> None:
     """The chips first, beside the model's present weights, which a failure then leaves alone."""
-    analog = {key: value for key, value in state.items() if key.startswith(_ANALOG)}
+    analog = {key: value for key, value in state.items() if key.startswith(ANALOG)}
     try:
         net.load_state_dict(net.source.state_dict() | analog)
     except RuntimeError as error:

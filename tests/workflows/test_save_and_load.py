@@ -147,6 +147,62 @@ def test_a_user_s_classes_must_be_passed_in(tmp_path):
     assert same_outputs(ann.load(tmp_path, mlp().eval(), x, classes=[Leaky, Bend]), net, x)
 
 
+def test_a_converted_layer_that_was_replaced_keeps_its_own_chip(tmp_path):
+    net = ann.convert(mlp().eval(), Crossbar(), x)
+    net.replace("fc2", copy.deepcopy)
+    ann.hardware.calibrate(net, [x])
+    for _ in range(2):
+        ann.save(net, tmp_path)
+        saved, net = net, ann.load(tmp_path, mlp().eval(), x)
+        assert same_outputs(saved, net, x)
+
+
+def test_what_an_object_holds_comes_back_as_it_was_and_no_constructor_runs_again(tmp_path):
+    @dataclass
+    class Percent:
+        share: float
+        weight: torch.Tensor
+        place: tuple = (torch.device("cpu"), 1j)
+
+        def __post_init__(self):
+            self.share /= 100
+
+        def __call__(self, grad, call):
+            return self.share * grad @ self.weight.T
+
+    net = train(ann.convert(mlp(), Crossbar(), x), x)
+    net.analog.requires_grad_(False)
+    net.set_backward("fc3", Percent(50, net.source.fc3.weight.detach().T))  # it follows the weight
+    norm = net.splice(ann.after("fc1"), nn.BatchNorm1d(net.source.fc1.out_features)).modules[0]
+    train(net, x)
+    norm.eval()
+    ann.save(net, tmp_path)
+    assert_same(train(ann.load(tmp_path, mlp(), x, classes=Percent), x), train(net, x))
+    net.set_backward("fc3", Percent(50, Path("weights")))
+    with pytest.raises(ann.GraphError, match='"weight" is or holds a PosixPath'):
+        ann.save(net, tmp_path)
+
+
+def test_what_was_added_takes_the_type_of_the_model(tmp_path):
+    (net := ann.record(mlp(), x)).splice(ann.before("fc1"), nn.Linear(4, 4))
+    ann.save(net, tmp_path)
+    assert_close(ann.load(tmp_path, mlp().double(), x.double())(x.double()).float(), net(x))
+
+
+def test_a_model_with_other_code_is_warned_of(tmp_path):
+    class Block(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) + x
+
+    (net := ann.record(Block(nn.Linear(4, 4), nn.Tanh()), x)).splice(ann.after("add#1"), ann.nn.GaussianNoise(1.0))
+    ann.save(net, tmp_path)
+    assert same_outputs(ann.load(tmp_path, Block(nn.Linear(4, 4), nn.Tanh()), x), net, x)
+    with pytest.warns(UserWarning, match='"add#1", which this model does not call'):
+        ann.load(tmp_path, nn.Sequential(nn.Linear(4, 4), nn.Tanh()), x)
+    with pytest.warns(UserWarning, match='"1" is a ReLU, but was a Tanh'):
+        ann.load(tmp_path, Block(nn.Linear(4, 4), nn.ReLU()), x)
+
+
 def test_a_save_that_fails_leaves_the_last_one_and_a_good_one_leaves_no_litter(tmp_path, monkeypatch):
     ann.save(net := ann.convert(mlp(), Crossbar(), x), tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
@@ -168,6 +224,7 @@ def test_a_save_that_fails_leaves_the_last_one_and_a_good_one_leaves_no_litter(t
         (lambda m: setattr(m, "fc3", nn.Linear(m.fc3.in_features, 11)), 'another shape for "fc3.weight"'),
         (lambda m: setattr(m, "extra", nn.Linear(1, 1)), 'also has "extra.weight"'),
         (lambda m: delattr(m, "act"), 'has no module "act"'),
+        (lambda m: setattr(m.fc2, "bias", m.fc1.bias), 'tying of "fc1.bias", "fc2.bias"'),
     ],
 )
 def test_another_model_is_refused_and_left_alone(change, words, tmp_path):
@@ -228,6 +285,8 @@ def test_save_pretrained_writes_the_network_beside_the_digital_model(tmp_path):
     digital = type(net.source).from_pretrained(tmp_path)
     assert same_outputs(digital, net.source, ids) and same_outputs(ann.load(tmp_path, digital, ids), net, ids)
     net.set_backward("lm_head", lambda grad, call: None)
-    with pytest.warns(UserWarning, match="only the digital model"):
-        net.save_pretrained(tmp_path / "other")
-    assert (tmp_path / "other/model.safetensors").exists() and not hasattr(ann.record(mlp(), x), "save_pretrained")
+    (tmp_path / "model.safetensors").unlink()
+    with pytest.warns(UserWarning, match="only the digital model.*earlier save"):
+        net.save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").exists() and not (tmp_path / "analognn.json").exists()
+    assert not hasattr(ann.record(mlp(), x), "save_pretrained")

@@ -38,11 +38,14 @@ class Conversion(Edit):
         self.hardware, self.only, self.skip, self.strict = hardware, only, skip, strict
         self.warned: set[str] = set()
         self.layers: dict[tuple[object, ...], MappedLayer] = {}
+        self.saved_names: dict[
+            tuple[object, ...], str
+        ] = {}  # of layers that got a number in the network that was saved
         self.state = ChipState()
         self.is_made = False  # whether `convert` has returned
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        super().__setstate__({"strict": False} | attributes)
+        super().__setstate__({"strict": False, "saved_names": {}} | attributes)
         if "state" not in attributes:  # in format 1, only the layers knew what had been done to them
             self.state, self.is_made, chips = ChipState(), True, [layer.hardware for layer in self.layers.values()]
             if chips and chips.count(chips[0]) == len(chips):
@@ -68,6 +71,7 @@ class Conversion(Edit):
     def layer(self, found: ProductUse, taken: set[str]) -> MappedLayer:
         """Build the layer for a product that is new. Its name will differ from those `taken`."""
         product, base, count = found.product, found.product.name, 1
+        product.name = self.saved_names.get(found.key, base)
         while product.name in taken and (product.name,) not in self.layers:
             count += 1
             product.name = f"{base}:{count}"

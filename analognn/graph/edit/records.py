@@ -33,6 +33,7 @@ def _of_conversion(edit: Conversion) -> dict[str, Any]:
         "skip": edit.skip,
         "strict": edit.strict,
         "settings": [{"only": only, "name": name, "value": value} for (only, name), value in settings.items()],
+        "names": edit.saved_names | {key: one.name for key, one in edit.layers.items() if one.name != key[0]},
         "seed": edit.state.seed,
         "age": edit.state.age,
     }
@@ -47,7 +48,10 @@ def _of_edit(edit: Edit) -> dict[str, Any]:
     if isinstance(edit, Rule):
         record |= {"selection": edit.selection, "function": edit.function}
     copies = {
-        key: [{"module": one.module, "path": one.path, "initial": dict(one.initial)} for one in group]
+        key: [
+            {"module": one.module, "path": one.path, "following": one.following, "initial": dict(one.initial)}
+            for one in group
+        ]
         for key, group in edit.added.items()
     }
     return record | {"modules": edit.templates, "shared": edit.shared, "copies": copies}
@@ -62,6 +66,7 @@ def from_records(records: Sequence[Mapping[str, Any]]) -> EditList:
 
 def _conversion(record: Mapping[str, Any]) -> Conversion:
     edit = Conversion(record["chip"], record["only"], record["skip"], record["strict"])
+    edit.saved_names = record["names"]
     edit.state.settings = {(one["only"], one["name"]): one["value"] for one in record["settings"]}
     return edit
 
@@ -83,14 +88,12 @@ def _edit(record: Mapping[str, Any]) -> Edit:
             raise ValueError(f"{other!r} is no kind of edit")
     edit.shared = list(record["shared"])
     for key, group in record["copies"].items():
-        edit.added[key] = [Added(one["module"], one["path"]) for one in group]
+        edit.added[key] = [Added(one["module"], one["path"], one["following"]) for one in group]
         for added, one in zip(edit.added[key], group, strict=True):
             added.initial = one["initial"]
     return edit
 
 
-def paths_named(edit_list: EditList) -> set[str]:
-    """Of the modules that edits are attached to, or that a conversion takes or leaves."""
-    selections = [one for edit in edit_list.edits for site in edit.sites() for one in (site.selection, site.sources)]
-    selections += [one for edit in edit_list.of(Conversion) for one in (edit.only, edit.skip) if one is not None]
-    return {path for one in selections for path in one.paths} | {added.path for _, _, added in edit_list.added()}
+def calls_named(edit_list: EditList) -> set[str]:
+    """The globs on single calls and loose operations, such as "add#1", that edits are attached to."""
+    return {glob for edit in edit_list.edits for site in edit.sites() for glob in site.selection.calls}
