@@ -93,5 +93,5 @@ def test_tls_and_a_password_let_in_only_the_right_client(tmp_path):
 def test_without_the_extra_the_import_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "zenoh", None)
     monkeypatch.delitem(sys.modules, "analognn.remote")
-    with pytest.raises(ImportError, match=r'needs zenoh.*pip install "analognn\[remote\]"'):
+    with pytest.raises(ImportError, match=r'needs zenoh.*pip install "\.\[remote\]"'):
         importlib.import_module("analognn.remote")

@@ -16,7 +16,7 @@ from analognn.hardware.deployment.output_gains import GAINS
 from analognn.hardware.deployment.patch_means import PATCHES
 from analognn.hardware.deployment.range_search import RANGES
 from analognn.hardware.deployment.report import AdaptReport, RemedyTrial
-from analognn.hardware.deployment.trials import Trial, Trials
+from analognn.hardware.deployment.trials import Scored, Trials
 from analognn.hardware.targets import SavedChips, chip_layers, chip_names, conversions_of
 
 # The share by which a remedy must lower the divergence. Those that take digital work must earn it.
@@ -82,7 +82,7 @@ def adapt(
 def _choose(trials: Trials) -> AdaptReport:
     before, rows = trials.calibrated, list[RemedyTrial]()
 
-    def judged(name: str, without: Trial, with_it: Trial) -> Trial:
+    def judged(name: str, without: Scored, with_it: Scored) -> Scored:
         kept = trials.is_better(with_it, without, _MARGINS.get(name, _MARGIN))
         rows.append(RemedyTrial(name, trials.shown(without), trials.shown(with_it), kept))
         return with_it if kept else without

@@ -29,7 +29,7 @@ class _Fitted(NamedTuple):
     buffers: dict[str, Tensor]  # of the chip's own, such as a signal chain's gains
 
 
-class Trial(NamedTuple):
+class Scored(NamedTuple):
     remedies: frozenset[str]
     score: float  # lower is better
     layers: dict[Any, _Fitted]
@@ -64,7 +64,7 @@ class Trials:
     def expect(self, count: int) -> None:
         self._bar.total = count
 
-    def run(self, *remedies: str) -> Trial:
+    def run(self, *remedies: str) -> Scored:
         if (chosen := frozenset(remedies)) not in self._scores:
             self._bar.set_postfix_str(", ".join(sorted(name.split()[0] for name in chosen)) or "calibration alone")
             self._fit(chosen)
@@ -72,16 +72,16 @@ class Trials:
             self._scores[chosen] = math.inf if math.isnan(score) else score
             self._bar.total = self._bar.total and max(self._bar.total, self._bar.n + 1)
             self._bar.update()
-        return Trial(chosen, self._scores[chosen], self._fitted[chosen])
+        return Scored(chosen, self._scores[chosen], self._fitted[chosen])
 
-    def is_better(self, trial: Trial, other: Trial, margin: float) -> bool:
+    def is_better(self, trial: Scored, other: Scored, margin: float) -> bool:
         """By this share of the divergence. A metric's zero means nothing, so any gain in it counts."""
         return trial.score < (other.score * (1 - margin) if self.metric is None else other.score)
 
-    def shown(self, trial: Trial) -> float:
+    def shown(self, trial: Scored) -> float:
         return trial.score if self.metric is None else -trial.score
 
-    def put_on(self, trial: Trial) -> None:
+    def put_on(self, trial: Scored) -> None:
         self._load(trial.layers)
 
     def _fit(self, remedies: frozenset[str]) -> None:
