@@ -84,7 +84,9 @@ def _warn_if_far(net: nn.Module, batch: Any) -> None:
     def compare(call: LayerCall, padding: Padding) -> Tensor:
         y = call.on_chip()
         actual, digital = (padding.vectors(one, call.product) for one in (y, call.digital()))
-        common = digital.mean(0) if len(digital) > 1 else 0  # what all inputs share is no signal
+        # What all inputs share is no signal. Nor is what many outputs share, as a language model's logits do.
+        common = digital.mean(0) if len(digital) > 1 else 0
+        common = common + (digital - common).mean(1, keepdim=True) if digital.shape[1] >= 8 else common
         own[call.layer.name].add(Outputs([actual - common], False), Outputs([digital - common], False))
         return y
 

@@ -134,6 +134,14 @@ def test_calibrate_names_the_worst_layer_and_adapt_and_leaves_no_mark():
     assert torch.equal(after, torch.get_rng_state())  # as after the one call that calibration needs
 
 
+def test_a_head_whose_outputs_all_move_together_is_named_as_the_worst():
+    model, x = nn.Sequential(nn.Linear(16, 64), nn.Linear(64, 100), nn.LogSoftmax(1)), torch.randn(64, 16)
+    model[1].weight.data += 5 * torch.randn(64)  # the softmax takes this off, but not the noise that comes with it
+    configure(net := ann.convert(model, Crossbar(), x), only="0", out_noise=0.2)
+    with pytest.warns(UserWarning, match='worst layer is "1"'):
+        calibrate(net, [x])
+
+
 @pytest.mark.parametrize("chip", [Crossbar.ideal(dac_bits=4), SignalChain.ideal(autorange=True)], ids=type)
 def test_a_range_that_is_written_clips_there_and_is_saved(chip):
     net, x = linear(chip), 10 * torch.randn(5, 8).sign()
