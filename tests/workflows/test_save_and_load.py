@@ -246,6 +246,7 @@ def test_another_model_is_refused_and_left_alone(change, words, tmp_path):
         ('"$name": "own.halved"', '"$name": "torch.load"', "names 'torch.load'"),
         ('"std": 0.02', '"std": -1', "GaussianNoise's std"),
         ('"rows": 8', '"rows": 0', "rows must be at least 1"),
+        ('"name": "adc_bits"', '"name": "bits"', "Crossbar has no setting 'bits'"),
         ('"engine"', '"motor"', "'engine' is missing"),
         ('"edits": [', '"edits": ', "damaged: Expecting"),
     ],

@@ -66,6 +66,9 @@ def from_records(records: Sequence[Mapping[str, Any]]) -> EditList:
 
 def _conversion(record: Mapping[str, Any]) -> Conversion:
     edit = Conversion(record["chip"], record["only"], record["skip"], record["strict"])
+    for name in (one["name"] for one in record["settings"]):
+        if name not in [field.name for field in dataclasses.fields(record["chip"])]:
+            raise ValueError(f"{type(edit.hardware).__name__} has no setting {name!r:.80}")
     edit.saved_names = record["names"]
     edit.state.settings = {(one["only"], one["name"]): one["value"] for one in record["settings"]}
     return edit
