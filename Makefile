@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without cached bytecode, every process that a test starts would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test
+.PHONY: demo test test-oldest
 
 demo: .venv/installed
 	$(BIN)/analognn train
@@ -15,6 +15,16 @@ test: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The tests, with the lowest version of every dependency. It downloads that torch.
+test-oldest: .venv-oldest/installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist loadfile $(ARGS)
+
+.venv-oldest/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	$(PYTHON) .ci/oldest.py > .venv-oldest/constraints.txt
+	.venv-oldest/bin/pip install --quiet --no-compile --constraint .venv-oldest/constraints.txt --editable '.[dev]'
+	touch $@
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -5,12 +5,55 @@ The exception is a subclass of `nn.Module` that overrides one of its private met
 
 import contextlib
 import functools
-from collections.abc import Callable
+import pkgutil
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+# Looked up at import, so that a torch without one of them fails here and by name. They are relative to `torch`.
+NEEDED = """
+    _C.DisableTorchFunction _C._are_functorch_transforms_active _C._current_graph_task_id _C._has_storage
+    _C._is_fwd_grad_enabled _C._is_torch_function_mode_enabled _C._is_tracing _C._log_api_usage_once
+    _C._len_torch_dispatch_stack _C._pop_torch_dispatch_stack
+    _C._len_torch_function_stack _C._pop_torch_function_stack _C._push_on_torch_function_stack
+    _C._autograd._get_current_graph_task_keep_graph _C._autograd._top_saved_tensors_default_hooks
+    _C._autograd._unsafe_set_version_counter
+    _C._functorch.get_interpreter_stack _C._functorch.get_unwrapped _C._functorch.is_batchedtensor
+    _C._functorch.is_functorch_wrapped_tensor _C._functorch.maybe_get_bdim
+    _assert _disable_dynamo _foreach_copy_ _functorch.pyfunctorch.temporarily_clear_interpreter_stack
+    Tensor._base Tensor._is_zerotensor Tensor._version
+    autograd.Variable._execution_engine.queue_callback autograd.forward_ad._current_level
+    nn.Module._call_impl nn.Module._compiled_call_impl nn.modules.module._has_any_global_hook
+    nn.parallel.DistributedDataParallel._get_active_ddp_module
+    overrides._get_current_function_mode overrides._get_current_function_mode_stack overrides._pop_mode_temporarily
+    utils._device.DeviceContext utils._pytree.SUPPORTED_NODES
+    utils._python_dispatch.TorchDispatchMode utils._python_dispatch._get_current_dispatch_mode_stack
+"""
+
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(f"torch.{name}")
+    except (AttributeError, ImportError):
+        return None
+
+
+def _lacks(name: str) -> bool:
+    owner, _, attribute = name.rpartition(".")
+    return not hasattr(_find(owner) if owner else torch, attribute)
+
+
+if missing := list(filter(_lacks, NEEDED.split())):
+    raise ImportError(
+        f"analognn needs torch.{missing[0]}, which torch {torch.__version__} does not have. "
+        "Install a torch from 2.8 to 2.14, or a newer analognn."
+    )
+
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack  # noqa: E402
+from torch.utils._device import DeviceContext  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack  # noqa: E402
 
 
 def is_plain_eager() -> bool:
@@ -29,7 +72,10 @@ def lookalike_check(*tensors: torch.Tensor) -> Callable[..., bool]:
     One call into torch compares types, dtypes, devices, shapes, strides, `requires_grad` and dispatch keys, which show
     transforms, tracers and lazy tensors. It refuses a tensor that is given twice.
     """
-    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    except (AttributeError, TypeError):  # it only saves time: every call then takes the way of a first one
+        return lambda *others: False
     check, forward_ad = guards.check, torch.autograd.forward_ad
     if torch._C._len_torch_dispatch_stack():  # all modes have the same key
         return lambda *others: check(*others) and is_plain_eager()
@@ -42,6 +88,24 @@ class TransparentMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch would import its compiler
+
+    def before_write(self, tensor: torch.Tensor) -> None:
+        """A fused loop is about to write to a tensor that it did not make."""
+
+
+def announce_write(tensor: torch.Tensor) -> None:
+    """Do for a fused loop what torch does when one of its own operations writes in place."""
+    for mode in _get_current_dispatch_mode_stack():
+        if isinstance(mode, TransparentMode):
+            mode.before_write(tensor)
+    torch.autograd.graph.increment_version(tensor)
+
+
+def is_watched_by_a_mode() -> bool:
+    """Whether a function mode is on, other than that of `set_default_device`, which only places new tensors."""
+    return torch._C._is_torch_function_mode_enabled() and not all(
+        isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()
+    )
 
 
 def _only_transparent_modes() -> bool:
@@ -75,7 +139,8 @@ def direct_apply(function: type[torch.autograd.Function]) -> Any:
 
 
 CHILDREN_ATTRIBUTE = "_modules"
-HOOK_ATTRIBUTES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+FORWARD_HOOK_ATTRIBUTES = ("_forward_hooks", "_forward_pre_hooks")
+HOOK_ATTRIBUTES = (*FORWARD_HOOK_ATTRIBUTES, "_backward_hooks", "_backward_pre_hooks")
 
 
 def has_hooks(module: torch.nn.Module) -> bool:
@@ -100,6 +165,42 @@ def native_library_path() -> str:
 def active_ddp() -> Any:
     """The `DistributedDataParallel` module whose forward is running, or None."""
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+FSDP_MARK = "_is_fsdp_managed_module"  # set on every module whose parameters `fully_shard` has taken, last on its root
+
+
+def fsdp_dtypes() -> dict[torch.nn.Module, torch.dtype | None]:
+    """For each module in this process that was given to `fully_shard`, the type to which it casts parameters."""
+    from torch.distributed._composable_state import _get_module_state, _module_state_mapping
+
+    policies = {
+        module: getattr(_get_module_state(module), "_mp_policy", None) for module in list(_module_state_mapping)
+    }
+    return {module: policy.param_dtype for module, policy in policies.items() if policy is not None}
+
+
+def whole_group(mesh: Any) -> Any:
+    """The process group of all the ranks in a device mesh."""
+    if mesh.size() == torch.distributed.get_world_size():
+        return torch.distributed.group.WORLD
+    return (mesh if mesh.ndim == 1 else mesh._flatten()).get_group()
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")
+
+
+class Unsharded(torch.nn.Module):
+    """A container that `fully_shard` passes over, as it does one that was given to `replicate`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == getattr(sys.modules.get("torch.distributed._composable.contract"), "REGISTRY_KEY", None):
+            return {"replicate": None}
+        return super().__getattr__(name)
+
+    def _get_name(self) -> str:
+        return "Module"
 
 
 def parameter_store(module: torch.nn.Module) -> dict[str, Any]:
@@ -174,7 +275,7 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def backward_retains_graph() -> bool:
@@ -216,6 +317,25 @@ def is_wrapped(tensor: torch.Tensor) -> bool:
 
 def unwrapped_once(tensor: torch.Tensor) -> torch.Tensor:
     return torch._C._functorch.get_unwrapped(tensor)
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def backward_pass_id() -> int:
+    """It grows with each backward pass that is started, and is -1 outside one."""
+    return torch._C._current_graph_task_id()
+
+
+def after_this_backward_pass(callback: Callable[[], None]) -> None:
+    """The pass holds `callback` for as long as it lasts, and calls it if it succeeds."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def scale_of(scaler: Any) -> torch.Tensor:
+    """That of a `GradScaler` which has scaled something. Its `get_scale` would wait for the GPU."""
+    return scaler._scale
 
 
 def view_base(tensor: torch.Tensor) -> Any:

@@ -167,6 +167,17 @@ def report(
 
 
 @app.command()
+def check(
+    device: Annotated[str | None, Option(metavar="NAME", help="Such as cuda:1. Default: cuda, or else cpu.")] = None,
+) -> None:
+    """Compare every effect and chip on this machine with the reference, and time a training step."""
+    with _plain_errors():
+        from analognn.check.run import check as run_check
+
+        run_check(device, _say)
+
+
+@app.command()
 def serve(
     target: Annotated[str, Argument(metavar="MODULE:CALLABLE", help="The function that drives the device.")],
     name: Annotated[str, Option("--name", metavar="NAME", help="What a RemoteLayer calls this device.")],

@@ -1,6 +1,7 @@
 """The speed benchmarks run, and their contenders do the same work. No time is asserted."""
 
 import importlib
+import re
 import sys
 from pathlib import Path
 
@@ -51,3 +52,16 @@ def test_a_contender_that_skips_its_backward_pass_is_caught(load):
     workloads.training_step(analogvnn, *workloads.workload("mlp"), check=True)
     with pytest.raises(RuntimeError, match="as they were"):
         workloads.training_step(with_plain_backward, *workloads.workload("mlp"), check=True)
+
+
+@pytest.mark.parametrize("model", ["mlp", "resnet18"])
+def test_the_manual_gives_the_present_launch_counts(model, load):
+    pytest.importorskip("triton")
+    launches = load("launches")
+    page = (Path(__file__).parent.parent / "docs/machines.md").read_text("utf-8")
+    rows = {cells[1]: cells[2:] for line in page.splitlines() if len(cells := re.split(r" *\| *", line)) == 5}
+    digital = launches.count(model).total()
+    for label, (chip, dtype) in launches.CHIPS.items():
+        added = launches.count(model, chip, dtype).total() - digital
+        stated, base = (int(rows[row][model != "mlp"].split()[0]) for row in (label, "Digital"))
+        assert added == stated - base, label

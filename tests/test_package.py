@@ -4,6 +4,7 @@ import importlib
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -38,6 +39,55 @@ assert not loaded, loaded
 def test_the_import_loads_nothing_heavy_and_changes_nothing_in_torch():
     result = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
+
+
+BARE = """
+import sys
+sys.modules.update(dict.fromkeys(["pydantic", "tomli_w", "graphviz"]))
+import analognn as ann, analognn.check.run, torch
+
+data = ann.experiment.load_data("digits")
+net = ann.convert(ann.experiment.build_model("mlp", data.shape), ann.hardware.SignalChain(), torch.ones(2, *data.shape))
+with ann.kernels.use_backend("torch"):
+    ann.experiment.fit(net, data, 1, progress=False)
+    ann.analysis.diagnose(net, torch.sum, torch.ones(2, *data.shape))
+"""
+
+
+def test_the_library_trains_without_what_only_files_and_pictures_need():
+    result = subprocess.run([sys.executable, "-c", BARE], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_torch_without_a_private_name_is_refused_by_that_name(monkeypatch):
+    import torch
+
+    from analognn import _torch_private
+
+    source = Path(_torch_private.__file__).read_text("utf-8")
+    used = set(re.findall(r"\btorch\.((?:\w+\.)*_\w+(?:\.\w+)*)", source.partition("def is_plain_eager")[2]))
+    listed = _torch_private.NEEDED.split()
+    unlisted = {name for name in used if not any(one.startswith(name) or name.startswith(one) for one in listed)}
+    assert unlisted == {
+        "_C.__file__",
+        "_C._dynamo.guards.TensorGuards",
+        "distributed._composable.contract",
+        "distributed._composable_state",
+    }
+    monkeypatch.delattr(torch._C, "_has_storage")
+    with pytest.raises(ImportError, match=r"torch\._C\._has_storage, which torch .* does not have"):
+        runpy.run_path(_torch_private.__file__)
+
+
+def test_effects_stay_right_without_torchs_fast_check(monkeypatch):
+    import torch
+
+    import analognn as ann
+
+    monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    effect, x = ann.nn.Clamp(), torch.linspace(-2, 2, 8).requires_grad_()
+    for _ in range(4):
+        assert torch.autograd.grad(effect(x).sum(), x)[0].tolist() == [0, 0, 1, 1, 1, 1, 0, 0]
 
 
 def test_a_wheel_trains_and_reports_from_outside_the_checkout(tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from analognn.experiment import chips, config, storage
+from analognn.experiment import chips, storage
 from analognn.experiment.errors import ExperimentError
 from analognn.experiment.models import build_model
 
@@ -103,6 +103,8 @@ def load_run(path: str | os.PathLike[str], *, trust_model: bool = False) -> nn.M
         >>> net = ann.experiment.load_run("run")  # doctest: +SKIP
         >>> accuracy = ann.experiment.evaluate(net, ann.experiment.load_data("digits").test)  # doctest: +SKIP
     """
+    from analognn.experiment import config  # `fit` reads checkpoints too, and has no need of pydantic
+
     path = Path(path)
     file = latest(path) if path.is_dir() else path
     if file is None or not file.exists():

@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 import torch
 
 from analognn.experiment import checkpoint, config, distributed, storage
@@ -190,6 +189,8 @@ def _begin(folder: Path, experiment: Experiment, resume: bool) -> checkpoint.Che
     if saved is not None:
         _require_same(folder, config.resolve(saved.experiment), experiment)
     if not (folder / storage.EXPERIMENT).exists():
+        import tomli_w
+
         storage.write(folder / storage.EXPERIMENT, tomli_w.dumps(experiment.table()).encode())
     return saved
 

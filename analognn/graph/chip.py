@@ -70,6 +70,10 @@ class Host(Protocol):
         """A noise key that all layers get alike in this call."""
         ...
 
+    def read(self, function: Callable[..., Tensor], *tensors: Tensor) -> list[Any]:
+        """`function(*tensors).tolist()`, fetched from the device together with what the other layers read."""
+        ...
+
     def drawn_once(self, name: str, make: Callable[[], T]) -> T:
         """`make()`, with the noise that it drew when the layer first asked for `name` in this call."""
         ...

@@ -29,11 +29,21 @@ from analognn.graph.model.rng_state import (
     python_random_state,
 )
 from analognn.graph.model.sandbox import sandboxed
+from analognn.graph.model.sharding import (
+    active_replicas,
+    change_whole,
+    gathered,
+    is_fsdp,
+    is_sharded,
+    needs_whole_model,
+)
 from analognn.graph.model.torch_modes import TorchModes, outside_checkpoint, outside_inference_mode
 from analognn.graph.network import planner_of
 from analognn.graph.product import reports_changed_by
 from analognn.graph.recording.trace import Operation, is_builtin, is_leaf
+from analognn.graph.runtime.loss_scale import loss_scale
 from analognn.graph.runtime.measurements import Measure, measuring_through
+from analognn.graph.runtime.readings import is_unchanged, values_of
 from analognn.graph.runtime.run_state import fixed_key, key_in_force
 from analognn.graph.runtime.splices import Tap
 from analognn.graph.views.networkx_graphs import backward_graph, describe, forward_graph

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import analognn
-from analognn._torch_private import MODULE_INTERNALS, children_by_name, outside_compiler, share_state
+from analognn._torch_private import FSDP_MARK, MODULE_INTERNALS, children_by_name, outside_compiler, share_state
 from analognn.graph import apply_edits
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edit_list import EditList
@@ -23,6 +24,7 @@ from analognn.graph.engines.planner import Planner
 from analognn.graph.errors import GraphError, warn
 from analognn.graph.model.child_view import through, view_of, without_views
 from analognn.graph.recording.example_call import ExampleCall
+from analognn.graph.runtime.loss_scale import watch_loss_scales
 from analognn.graph.source_methods import with_edits
 from analognn.graph.views import networkx_graphs
 from analognn.graph.views.schedule import Schedule, schedule_of
@@ -63,7 +65,9 @@ class Network(nn.Module):
         if PREFIX in children_by_name(source) or any(key.startswith(f"{PREFIX}.") for key in source.state_dict()):
             raise GraphError(f'The model has a part named "{PREFIX}", where edits keep their state. Rename that part.')
         super().__init__()
+        watch_loss_scales()
         planner = Planner(source, edit_list, example)
+        planner.network = weakref.ref(self)
         children = Children(source, edit_list, planner.follow_model)
         share_state(self, source, children)
         # With the source's signature, which trainers read to choose the arguments.
@@ -271,7 +275,11 @@ class Network(nn.Module):
         return self
 
     def _replicate_for_data_parallel(self) -> Self:
-        raise GraphError("nn.DataParallel cannot replicate a Network. Use DistributedDataParallel.")
+        raise GraphError(
+            "nn.DataParallel cannot replicate a Network. Hugging Face's Trainer uses it when one process sees several "
+            "GPUs. To use them all, start the script with `torchrun --nproc-per-node=gpu`, which gives "
+            "DistributedDataParallel. To use one, set CUDA_VISIBLE_DEVICES=0."
+        )
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         with self._planner.lock:  # TorchScript holds its stand-ins while it runs
@@ -360,6 +368,8 @@ class Network(nn.Module):
             setattr(self.source, name, without_views(value))
         else:
             object.__setattr__(self, name, value)
+        if name == FSDP_MARK:  # in a call, the parameters would look whole
+            self._planner.current_index()
 
     def __getstate__(self) -> dict[str, Any]:
         # Recordings hold functions that cannot be pickled, and are only a cache.

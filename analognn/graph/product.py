@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from analognn._torch_private import parameter_store
 from analognn.graph.chip import CLOSED, ChipSite, current_host
+from analognn.graph.model.sharding import change_whole, gathered, is_sharded
 
 Reports = list[tuple["Product", Tensor, Tensor | None]]
 _reports: ContextVar[Reports | None] = ContextVar("reports", default=None)
@@ -147,7 +148,9 @@ class Product:
     def read(self) -> Tensor:
         """The trained matrix, detached and before any splice. For a computed weight, the last one that was used."""
         parameter = self.parameter
-        weight = self.storage.computed if parameter is None else self.storage.view(parameter.detach())
+        weight = (
+            self.storage.computed if parameter is None else self.storage.view(gathered(parameter, self.storage.owner))
+        )
         if weight is None:
             raise RuntimeError(f'"{self.name}" has no weight yet. Call the network once.')
         return self.to_matrix(weight)
@@ -158,7 +161,13 @@ class Product:
         if parameter is None:
             raise RuntimeError(f'The weight of "{self.name}" is computed by the model, so it cannot be written.')
         with torch.no_grad():
-            self.storage.view(parameter).copy_(self.to_weight(matrix))
+            if is_sharded(parameter):
+                change_whole(parameter, [partial(self._write_to, matrix)])
+            else:
+                self._write_to(matrix, parameter)
+
+    def _write_to(self, matrix: Tensor, parameter: Tensor) -> None:
+        self.storage.view(parameter).copy_(self.to_weight(matrix))
 
     def report(self, matrix: Tensor, bias: Tensor | None = None) -> None:
         """Tell a backward rule on this layer which noisy weights the chip used, in the units of the trained ones."""

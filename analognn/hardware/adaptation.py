@@ -20,7 +20,15 @@ from torch import Tensor, nn
 
 from analognn._torch_private import is_plain_eager
 from analognn.graph import GraphError, Product
-from analognn.graph.introspect import LayerFacts, current_host, display, reports_changed_by, warn
+from analognn.graph.introspect import (
+    LayerFacts,
+    current_host,
+    display,
+    is_unchanged,
+    reports_changed_by,
+    values_of,
+    warn,
+)
 from analognn.hardware.fingerprint import fingerprint_of, trained_weights
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.hardware.statistics import wide
@@ -51,7 +59,7 @@ class Adaptation(nn.Module):
         super().__init__()
         for name in ("centre", "scale", "signs", "digital", "headroom", *_MEASURED):
             self.register_buffer(name, corrections.get(name))
-        self._kept: tuple[list[Tensor], Tensor] | None = None  # what the chip's matrix was made from, and that matrix
+        self._kept: tuple[dict[str, Tensor], Tensor] | None = None  # the sources of the chip's matrix, and that
         self._printed: tuple[Tensor, int] | None = None  # the weights whose fingerprint was last taken, and that
 
     @classmethod
@@ -133,10 +141,17 @@ class Adaptation(nn.Module):
             return (matrix,)
         if (matrix.requires_grad and torch.is_grad_enabled()) or not (is_plain_eager() and is_plain(matrix)):
             return (self._transformed(matrix, factor, product),)
-        sources = [torch.cat([factor, factor.new_full((1,), self.signs is None)]), matrix.detach()]
-        if self._kept is None or not all(map(same_bits, self._kept[0], sources)):
+        named = {"scale": self.scale, "signs": self.signs, "digital": self.digital, "matrix": matrix.detach()}
+        sources = {name: one for name, one in named.items() if one is not None}
+        kept = {} if self._kept is None else self._kept[0]
+        if (
+            self._kept is None
+            or kept.keys() != sources.keys()
+            or not all(map(is_unchanged, kept.values(), sources.values()))
+        ):
             with torch.inference_mode(False), torch.no_grad():
-                self._kept = list(map(self.lasting_copy, sources)), self._transformed(matrix, factor, product)
+                copies = {name: self.lasting_copy(one) for name, one in sources.items()}
+                self._kept = copies, self._transformed(matrix, factor, product)
         return (self._kept[1],)
 
     def _transformed(self, matrix: Tensor, factor: Tensor, product: Product) -> Tensor:
@@ -160,7 +175,7 @@ class Adaptation(nn.Module):
 
     def lasting_copy(self, tensor: Tensor) -> Tensor:
         """A copy that nothing writes to. Where one is held here already, the layer can share it."""
-        for kept in () if self._kept is None else (self._kept[1], self._kept[0][-1]):
+        for kept in () if self._kept is None else (self._kept[1], self._kept[0]["matrix"]):
             if same_bits(kept, tensor):
                 return kept
         return tensor.clone()
@@ -172,7 +187,7 @@ class Adaptation(nn.Module):
 
     @on_plain_tensors(ONE_CHIP)
     def _fingerprint(self, weights: Tensor) -> int:
-        if self._printed is None or not same_bits(self._printed[0], weights):
+        if self._printed is None or not is_unchanged(self._printed[0], weights):
             with torch.inference_mode(False):
                 self._printed = self.lasting_copy(weights), fingerprint_of(weights)
         return self._printed[1]
@@ -181,7 +196,7 @@ class Adaptation(nn.Module):
         """How the chip differs from the one that was measured. Growing older is no difference, as on a real one."""
         if self.measured_on is None:
             return None
-        (seed, age, weights), now = self.measured_on.tolist(), self._chip_of(layer, product)
+        (seed, age, weights), now = values_of(self.measured_on), self._chip_of(layer, product)
         if weights != now[2]:
             return "before its weights or its place in the model changed"
         if seed != now[0] or age > now[1]:

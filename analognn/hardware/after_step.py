@@ -6,6 +6,7 @@ the digital source of a converted network is left alone.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,7 +19,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from analognn.graph.introspect import current_host
+from analognn._torch_private import copy_all
+from analognn.graph.introspect import change_whole, current_host
 
 
 class _Subscription(NamedTuple):
@@ -28,9 +30,15 @@ class _Subscription(NamedTuple):
     need_gradient: bool  # whether an optimiser must update one of them, or need only hold one
 
 
+class _JointWork(NamedTuple):
+    copies: list[tuple[Tensor, Tensor]]
+    changes: dict[Tensor, list[Callable[[Tensor], None]]]
+
+
 _waiting: WeakKeyDictionary[nn.Module, _Subscription] = WeakKeyDictionary()
 _shards: WeakSet[Optimizer] = WeakSet()
 _optimizers: WeakSet[Optimizer] = WeakSet()  # that have made a step
+_joint = ContextVar[_JointWork]("joint")
 _suspended = ContextVar("suspended", default=False)
 
 
@@ -64,11 +72,29 @@ def is_left_out(parameter: Tensor, others: Iterable[Tensor]) -> bool:
 
 
 def fire(is_due: Callable[[nn.Module, _Subscription], bool]) -> None:
+    token = _joint.set(joint := _JointWork([], defaultdict(list)))
     with torch.no_grad():
-        for module, subscription in list(_waiting.items()):
-            # An earlier action may have cancelled it.
-            if is_due(module, subscription) and _waiting.pop(module, None) is not None:
-                subscription.action(module, subscription.argument)
+        try:
+            for module, subscription in list(_waiting.items()):
+                # An earlier action may have cancelled it.
+                if is_due(module, subscription) and _waiting.pop(module, None) is not None:
+                    subscription.action(module, subscription.argument)
+        finally:
+            _joint.reset(token)
+        if joint.copies:
+            copy_all(*zip(*joint.copies, strict=True))
+        for parameter, changes in joint.changes.items():
+            change_whole(parameter, changes)
+
+
+def copy_with_the_others(target: Tensor, source: Tensor) -> None:
+    """For an action. All such copies are made at the end of the event, in one launch."""
+    _joint.get().copies.append((target, source))
+
+
+def change_sharded(parameter: Tensor, change: Callable[[Tensor], None]) -> None:
+    """For an action. Each parameter is gathered once, since the ranks may have run different experts in it."""
+    _joint.get().changes[parameter].append(change)
 
 
 @contextmanager

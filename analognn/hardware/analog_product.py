@@ -43,11 +43,11 @@ class Array(nn.Module):
             result = _side_by_side([_rows(grad) for grad in grads], matrix, tiles)
             return result if grads[0].ndim == 2 else result.reshape(*grads[0].shape[:-1], -1)
         if len(grads) == 1:
-            return _convolution_gradients(product, grads[0], x, matrix, of_input=True)
+            return _convolution_gradients(product, grads[0], x, matrix, of_matrix=False)[0]
         grouped = (*x.shape[:dim], product.groups, -1, *x.shape[dim + 1 :])
         total = grads[0].new_zeros(x.shape)
         for grad, (tile, start) in zip(grads, tiles.placed(matrix), strict=True):
-            part = _convolution_gradients(product, grad, *product.tile_operands(x, tile, start), of_input=True)
+            part = _convolution_gradients(product, grad, *product.tile_operands(x, tile, start), of_matrix=False)[0]
             if part.numel():  # neighbouring tiles may share a channel
                 part = part.reshape(grouped)
                 total.view(grouped).narrow(dim, start // product.rows_per_channel, part.shape[dim]).add_(part)
@@ -60,7 +60,7 @@ class Array(nn.Module):
             return _side_by_side([_rows(grad).t() for grad in grads], _rows(x), tiles)
         parts = []
         for grad, (tile, start) in zip(grads, tiles.placed(matrix), strict=True):
-            padded = _convolution_gradients(product, grad, *product.tile_operands(x, tile, start), of_input=False)
+            padded = _convolution_gradients(product, grad, *product.tile_operands(x, tile, start), of_input=False)[1]
             parts.append(padded.narrow(1, start % product.rows_per_channel, tile.shape[1]))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
 
@@ -82,8 +82,10 @@ def _side_by_side(lefts: Sequence[Tensor], right: Tensor, tiles: Tiles) -> Tenso
     return result
 
 
-def _convolution_gradients(product: Product, grad: Tensor, x: Tensor, matrix: Tensor, of_input: bool) -> Tensor:
-    """The gradient of `x`, or else of `matrix`, in the convolution `product(x, matrix)`."""
+def _convolution_gradients(
+    product: Product, grad: Tensor, x: Tensor, matrix: Tensor, of_input: bool = True, of_matrix: bool = True
+) -> tuple[Any, Any]:
+    """The gradients of `x` and of `matrix` in the convolution `product(x, matrix)`, as far as they are wanted."""
     weight, shape = product.to_weight(matrix), x.shape
     options = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0} | product.options
     stride, padding, dilation, output_padding = (
@@ -97,11 +99,19 @@ def _convolution_gradients(product: Product, grad: Tensor, x: Tensor, matrix: Te
     if x.ndim < weight.ndim:
         grad, x = grad[None], x[None]
     settings = stride, padding, dilation, product.transposed, output_padding, product.groups
-    grads = torch.ops.aten.convolution_backward(grad, x, weight, None, *settings, (of_input, not of_input, False))
-    if not of_input:
-        return product.to_matrix(grads[1])
-    padded = grads[0] if grads[0].ndim == len(shape) else grads[0].squeeze(0)
-    return padded if padded.shape == shape else padded[tuple(map(slice, shape))]
+    grad_x, grad_weight, _ = torch.ops.aten.convolution_backward(
+        grad, x, weight, None, *settings, (of_input, of_matrix, False)
+    )
+    if of_input:
+        padded = grad_x if grad_x.ndim == len(shape) else grad_x.squeeze(0)
+        grad_x = padded if padded.shape == shape else padded[tuple(map(slice, shape))]
+    return grad_x if of_input else None, product.to_matrix(grad_weight) if of_matrix else None
+
+
+def is_exact(array: Array) -> bool:
+    """Whether all three of its products are those of `Array`."""
+    kind = type(array)
+    return (kind.forward, kind.backward, kind.accumulate) == (Array.forward, Array.backward, Array.accumulate)
 
 
 class _AnalogProduct(torch.autograd.Function):
@@ -126,8 +136,11 @@ class _AnalogProduct(torch.autograd.Function):
             held = straight_through_shared(held, matrix)
         if held.dtype != first.dtype or (x is not None and x.dtype != first.dtype):  # the forward pass was autocast
             x, held = None if x is None else x.to(first.dtype), held.to(first.dtype)
-        grad_x = array.backward(grads, x, held, tiles) if wants_x else None
-        grad_matrix = array.accumulate(grads, x, held, tiles) if wants_matrix else None
+        if wants_x and len(grads) == 1 and tiles.product.channel_dim < -1 and is_exact(array):  # both in one call
+            grad_x, grad_matrix = _convolution_gradients(tiles.product, first, x, held, of_matrix=wants_matrix)
+        else:
+            grad_x = array.backward(grads, x, held, tiles) if wants_x else None
+            grad_matrix = array.accumulate(grads, x, held, tiles) if wants_matrix else None
         axes = [axis for axis in range(-first.ndim, 0) if axis != tiles.product.channel_dim]
         grad_bias = None if not wants_bias else first.sum(axes) if axes else first
         return grad_x, grad_matrix, grad_bias, None, None, None
@@ -143,7 +156,7 @@ def analog_product(
     if is_plain(x) and x.is_floating_point() and not x.is_nested and is_plain_eager():
         return _apply(x, matrix, bias, held, array, tiles)
     # Under torch.func, and for sparse or complex tensors, autograd knows the products of an exact array itself.
-    if any(getattr(type(array), hook) is not getattr(Array, hook) for hook in ("forward", "backward", "accumulate")):
+    if not is_exact(array):
         if transform_depth():
             raise GraphError(
                 f"{type(array).__name__} has products of its own, which torch.func cannot follow. Use backward()."

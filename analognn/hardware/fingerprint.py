@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from analognn.graph import Product
+from analognn.graph.introspect import gathered
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels.runtime.sparse import dense
 
@@ -16,11 +17,12 @@ def trained_weights(product: Product) -> Tensor:
     """The values whose change makes a new chip. A computed weight also changes with the splices on its sources."""
     if product.parameter is not None:
         return dense(product.read())
-    return torch.cat([dense(source.detach()).flatten() for source in product.sources])
+    pairs = zip(product.sources, product.storage.sources, strict=True)
+    return torch.cat([dense(gathered(source, owner)).flatten() for source, (owner, _) in pairs])
 
 
 @on_plain_tensors(ONE_CHIP)
 def fingerprint_of(matrix: Tensor) -> int:
     dtype = torch.complex64 if matrix.is_complex() else torch.float32
-    values = matrix.detach().to("cpu", dtype).contiguous().numpy(force=True)
+    values = matrix.detach().to("cpu", dtype, copy=True).contiguous().numpy(force=True)  # or FSDP could not free it
     return int.from_bytes(hashlib.blake2b(values.data, digest_size=7).digest())

@@ -11,13 +11,12 @@ from torch import Tensor, nn
 
 from analognn._torch_private import children_by_name, transform_depth
 from analognn.graph import GraphError, Product
-from analognn.graph.introspect import ChipPoint, ChipState, LayerFacts, current_host, display
+from analognn.graph.introspect import ChipPoint, ChipState, LayerFacts, current_host, display, is_unchanged
 from analognn.hardware.adaptation import Adaptation
 from analognn.hardware.chip_row import ChipRow
 from analognn.hardware.fingerprint import fingerprint_of, trained_weights
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels import derive, stream_id
-from analognn.kernels.reductions import same_bits
 
 H = TypeVar("H")
 
@@ -45,6 +44,7 @@ class ChipLayer(nn.Module, Generic[H]):
     | `drift` | `ages`, `check_age(seconds)`, `drift(seconds, product)` |
     | `on_chip` | `chip_points(product)` |
     | `summary` | `describe_tiles(product)` |
+    | A CUDA graph's capture | `capture_obstacle` |
     | `convert` | `takes_complex`, `share_lost(product)` |
 
     Args:
@@ -167,6 +167,11 @@ class ChipLayer(nn.Module, Generic[H]):
         return None
 
     @property
+    def capture_obstacle(self) -> str | None:
+        """What a CUDA graph would miss of its work, if anything."""
+        return None if self.digital_corrections is None else "what adapt derives from its weights would not follow them"
+
+    @property
     def takes_complex(self) -> bool:
         """Whether `forward` is right for complex weights, under the present settings."""
         return True
@@ -278,6 +283,10 @@ class ProgrammedLayer(ChipLayer[H]):
         return self.seed, None if self.age == self.earliest_age else self.age
 
     @property
+    def capture_obstacle(self) -> str | None:
+        return "its chip's seed, age and programmed weights, and its work after each step, would stay as they are now"
+
+    @property
     def needs_programming(self) -> bool:
         """Whether a call that does not use `programmed` misses the errors of this seed and age."""
         return self.ages
@@ -335,10 +344,10 @@ class ProgrammedLayer(ChipLayer[H]):
     @on_plain_tensors(ONE_CHIP)
     def _programmed(self, trained: Tensor, matrix: Tensor, product: Product) -> Any:
         unspliced = _aliases(trained, matrix)
-        if self._cache is None or not same_bits(self._cache[0], trained):
+        if self._cache is None or not is_unchanged(self._cache[0], trained):
             if (fingerprint := fingerprint_of(trained)) != self.fingerprint:
                 self.fingerprint, self.age = fingerprint, self.age if self._open_row() else self.earliest_age
-        elif (self._cache[1] is self._cache[0] and unspliced) or same_bits(self._cache[1], matrix):
+        elif (self._cache[1] is self._cache[0] and unspliced) or is_unchanged(self._cache[1], matrix):
             return self._cache[2]
         # What is kept must also serve a later call that wants gradients, or has no autocast.
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(matrix.device.type, enabled=False):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from analognn._torch_private import active_ddp
+from analognn.graph.introspect import active_replicas
 
 KEPT = 2**16  # of the largest values: enough for an exact 0.99995 quantile of 1.3e9 inputs
 _DROPPED = 15  # of a float32's bits. Those that are left name its bin, which is at most 0.4% wide
@@ -21,7 +21,7 @@ class Quantile:
         self.share, self.count = share, 0
         self._largest = torch.empty(0, dtype=torch.float64, device="cpu")
         self._bins = torch.zeros(2 ** (31 - _DROPPED), dtype=torch.int64, device="cpu")
-        self._ddp: Any = None
+        self._replicas: Any = None
 
     def add(self, x: Tensor) -> None:
         """Values that are not finite are left out."""
@@ -35,14 +35,14 @@ class Quantile:
         candidates = magnitudes[magnitudes >= 0.99 * floor].to("cpu", torch.float64)
         values = torch.cat([self._largest, candidates])
         self._largest = values.topk(min(KEPT, len(values)), sorted=False).values
-        self._ddp = active_ddp()
+        self._replicas = active_replicas()
 
     def value(self, device: torch.device) -> float:
-        """0 if there was no signal. Under DDP it is the largest of the ranks', which are exchanged on `device`."""
-        if self._ddp is None:
+        """0 if there was no signal. With several ranks it is the largest of theirs, exchanged on `device`."""
+        if self._replicas is None:
             return self._own_value()
         shared = torch.tensor(self._own_value(), device=device)
-        distributed.all_reduce(shared, distributed.ReduceOp.MAX, self._ddp.process_group)
+        distributed.all_reduce(shared, distributed.ReduceOp.MAX, self._replicas.process_group)
         return float(shared)
 
     def _own_value(self) -> float:

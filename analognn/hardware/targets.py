@@ -12,7 +12,7 @@ from torch import nn
 
 from analognn import graph
 from analognn._wording import quoted
-from analognn.graph.introspect import Conversion, chosen_conversions, display, warn
+from analognn.graph.introspect import Conversion, chosen_conversions, display, is_fsdp, warn
 from analognn.hardware.description import Description
 from analognn.hardware.layer import ChipLayer
 
@@ -59,6 +59,9 @@ def evaluating(net: nn.Module) -> Iterator[None]:
         for module, flag in flags:  # parents come first, so a child that differed from its parent differs again
             if module.training != flag:
                 module.train(flag)
+            # After a call without a backward pass, an optimiser would be given FSDP's whole copies of the parameters.
+            for unit in filter(is_fsdp, (module, vars(module).get("source"))):
+                unit.reshard()  # type: ignore[union-attr, operator]
 
 
 @contextmanager

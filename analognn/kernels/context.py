@@ -71,7 +71,14 @@ def backend_for(device: torch.device) -> str:
     name = chosen or os.environ.get("ANALOGNN_BACKEND")
     if device == _CPU:
         return _checked(name or "numba", "ANALOGNN_BACKEND")
-    return "triton" if _checked(name or "triton", "ANALOGNN_BACKEND") == "triton" and device.type == "cuda" else "torch"
+    # Meta tensors can go through the motions of a GPU, so that its launches can be counted without one.
+    is_served = device.type == "cuda" or (device.type == "meta" and name is not None)
+    return "triton" if _checked(name or "triton", "ANALOGNN_BACKEND") == "triton" and is_served else "torch"
+
+
+def is_capturing() -> bool:
+    """Whether this thread's CUDA work is going into a CUDA graph, which will repeat it without any Python."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @contextmanager

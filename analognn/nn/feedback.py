@@ -49,6 +49,8 @@ class FeedbackAlignment(nn.Module):
         [[2.0, 2.0, 2.0]]
     """
 
+    is_linear = True
+
     matrix: Tensor | None
 
     def __init__(self, matrix: Tensor | None = None) -> None:

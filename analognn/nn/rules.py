@@ -27,6 +27,8 @@ class IdentityRule(nn.Module):
         [[1.0, 1.0]]
     """
 
+    is_linear = True
+
     def forward(self, grad: Tensor | tuple[Tensor, ...], call: graph.Call) -> Tensor | tuple[Tensor, ...]:
         return grad
 
@@ -46,6 +48,8 @@ class ForwardRule(nn.Module):
         >>> x.grad  # tanh of the gradient 1
         tensor([[0.7616, 0.7616]])
     """
+
+    is_linear = True
 
     def forward(self, grad: Tensor | tuple[Tensor, ...], call: graph.Call) -> Any:
         return call.run(*(grad if isinstance(grad, tuple) else (grad,)))
@@ -76,6 +80,8 @@ class SurrogateRule(nn.Module):
         >>> x.grad.tolist()  # the slope of softplus at 0
         [[0.5, 0.5]]
     """
+
+    is_linear = True
 
     def __init__(self, model: nn.Module, params: Mapping[str, str] | None = None) -> None:
         super().__init__()

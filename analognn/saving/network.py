@@ -48,6 +48,11 @@ def save(net: Network, folder: str | os.PathLike[str]) -> None:
     planner = planner_of(net)
     with planner.lock:
         planner.follow_model()
+        if planner.sharding is not None:
+            raise GraphError(
+                "ann.save cannot write a sharded network. Save its state with torch.distributed.checkpoint, and load "
+                "that into a network that is not sharded."
+            )
         state, edit_list = net.state_dict(keep_vars=True), planner.edit_list
         encode = Encoder(net.source, {key: value for key, value in state.items() if isinstance(value, Tensor)})
         content: dict[str, Any] = {"engine": net.engine, "state": list(state), "edits": []}

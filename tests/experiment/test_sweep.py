@@ -5,6 +5,8 @@ import signal
 import socket
 import statistics
 import sys
+import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -117,6 +119,52 @@ def test_a_dask_cluster_finishes_after_losing_a_worker(study):
     assert sorted(worker.poll() or 0 for worker in workers) == [-signal.SIGKILL, 0]
     assert len(list(Path("out").glob("trials/*/versions.from-epoch-2.json"))) == 1
     assert_trials_equal_single_runs(study)
+
+
+def test_trials_on_one_dask_worker_spread_over_its_gpus(monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,GPU-ab/c,7")
+    monkeypatch.setattr(pools.torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    together = threading.Barrier(6, timeout=60)
+
+    def run(worker, job):
+        if job["waits"]:
+            together.wait()
+        return worker.environment["CUDA_VISIBLE_DEVICES"]
+
+    def trial(device, waits=True):
+        return pools.run_once({"experiment": {"training": {"device": device}}, "waits": waits}, 1)
+
+    monkeypatch.setattr(pools.Worker, "run", run)
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(pool.map(trial, ["auto", "cuda"] * 3)) == ["4", "4", "7", "7", "GPU-ab/c", "GPU-ab/c"]
+    assert [trial(device, waits=False) for device in ("auto", "cuda:1")] == ["4", "4,GPU-ab/c,7"]
+
+
+def test_a_trial_finds_nothing_on_standard_input(study):
+    """On Windows, loading a library hangs while a thread is reading standard input."""
+    Path("reader.py").write_text("import sys\ndef model():\n    raise KeyError(f'read {sys.stdin.read()!r}')")
+    sweep(study, BASE.replace("nets:small", "reader:model") + "[grid]\ntraining.lr = [0.1]")
+    assert rows()[0]["error"] == """KeyError: "read ''\""""
+
+
+def test_a_table_that_is_open_in_excel_does_not_stop_a_sweep(study, pretend, monkeypatch):
+    sweep(study, SWEEP)
+    replace, locked = Path.replace, {"results.csv", "summary.csv", "summary.newer.csv"}
+    Path("out/summary.newer.csv").touch()
+
+    def as_on_windows(path, target):
+        if target.name in locked:
+            raise PermissionError(13, "Access is denied")
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    result = sweep(study, larger := SWEEP.replace("0.03]", "0.03, 0.05]"))
+    assert result.status == 0 and result.out.count("see results.newer.csv") == 1
+    assert [len(rows(name)) for name in ("results.csv", "results.newer.csv", "summary.newer2.csv")] == [4, 6, 3]
+    locked.clear()
+    sweep(study, larger)
+    assert len(rows()) == 6 and not list(Path("out").glob("*.newer*"))
 
 
 def test_a_scheduler_that_is_not_there_is_named(study, monkeypatch):

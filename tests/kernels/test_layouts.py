@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from analognn.kernels import Chain, use_backend
+from analognn.kernels.backends.cpu import threads
+from analognn.kernels.reductions import row_peaks
 from tests.kernels.samples import Affine, Clip, Gauss, converter, with_gradients
 
 CHAIN = Chain(Affine(), Gauss(), Clip(2.0))
@@ -68,13 +70,25 @@ def test_the_usual_operands_equal_torch_and_keep_the_layout(operand, channels_la
     assert y.stride() == grad.stride() == x.stride()
 
 
+def test_without_openmp_threads_of_our_own_share_a_large_loop(monkeypatch):
+    """As on Windows."""
+    case, shares = (torch.randn(1500, 1000), torch.randn(1000), torch.randn(())), []
+    expected = *run(*case), case[0].abs().amax(1, keepdim=True).repeat(5, 1)
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    submit = threads._pool().submit
+    monkeypatch.setattr(threads._pool(), "submit", lambda *job: shares.append(job) or submit(*job))
+    torch.testing.assert_close((*run(*case), row_peaks(case[0].repeat(5, 1), 0.0)), expected, rtol=0, atol=0)
+    assert len(shares) >= 5  # two for the forward pass, two for the peaks, and the backward pass's
+
+
 @pytest.mark.parametrize(("shape", "operand"), [((700, 300), (300,)), ((700, 300), (700, 1)), ((210_001,), ())])
 def test_the_thread_count_changes_no_bit(shape, operand):
     case = torch.randn(shape), torch.randn(operand), torch.randn(operand)
     before, results = torch.get_num_threads(), []
     try:
-        for threads in (1, 2, 3):
-            torch.set_num_threads(threads)
+        for count in (1, 2, 3):
+            torch.set_num_threads(count)
             results.append(run(*case))
     finally:
         torch.set_num_threads(before)
@@ -116,6 +130,28 @@ def test_narrow_floats_are_computed_in_float32(dtype, backend):
         y, grad = with_gradients(lambda x: converter().run(x, [1, 2, 3]), x)
     assert y.dtype == grad.dtype == dtype
     assert torch.equal(y, converter().run(x.float(), [1, 2, 3]).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_kernel_loads_every_half_value_and_rounds_as_torch_does(dtype, fused):
+    every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    # The products are exact ties, values just beside those, numbers below the normal range, and overflows.
+    for factor in (1.0, 1.5, 1.0 + 2**-9, 0.33, 2.0**-12, 700.0)[: None if fused == "numba" else 2]:
+        actual, expected = Affine()(every, scale=factor, bias=-0.0), (every.float() * factor).to(dtype)
+        assert torch.equal(actual.isnan(), expected.isnan())
+        assert torch.equal(*(one.nan_to_num(1, torch.inf, -torch.inf).view(torch.int16) for one in (actual, expected)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_inputs_and_operands_need_no_copy_in_float32(dtype, fused):
+    case = torch.randn(9, 300).to(dtype).T, torch.randn(9).to(dtype), torch.randn(()).to(dtype)
+    y, *grads = run(*case)
+    expected, *expected_grads = run(*(tensor.float() for tensor in case))
+    assert torch.equal(y, expected.to(dtype))
+    torch.testing.assert_close(grads, [grad.to(dtype) for grad in expected_grads], rtol=0.02, atol=0.1)
+    with torch.profiler.profile(acc_events=True) as profile:
+        CHAIN(case[0], scale=case[1], bias=case[2])
+    assert "aten::_to_copy" not in {event.name for event in profile.events()}
 
 
 @pytest.mark.parametrize("backend", ["numba", "torch"])

@@ -1,5 +1,3 @@
-import threading
-
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +5,7 @@ from hypothesis import strategies as st
 
 from analognn.kernels import reductions, use_backend
 from analognn.kernels.backends import kernel
-from analognn.kernels.reductions import Sums, row_peaks
+from analognn.kernels.reductions import row_peaks
 
 dtypes = st.sampled_from([torch.float32, torch.float64])
 ODD = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, -0.0, 1e-40])
@@ -40,21 +38,3 @@ def test_a_routine_that_fails_to_build_warns_and_declines(monkeypatch):
     monkeypatch.setattr(kernel, "_warned", set())
     with pytest.warns(RuntimeWarning, match="failed to build.*ZeroDivisionError"):
         assert row_peaks(torch.ones(2, 2), 0.0) is None
-
-
-def test_sums_follow_the_layout_and_belong_to_their_thread():
-    sums, results = Sums(lambda x, y, scale: (x * y * scale, x)), {}
-
-    def work(seed):
-        x, y, scale = normal(seed, 200, 200), normal(9, 200, 200), torch.tensor(2.0)
-        pairs = [(x, y), (x, y), (x, y.T), (x.T, y), (x.double(), y.double())] * 20
-        found = [sums(a, b, scale.to(a.dtype)) for a, b in pairs]
-        results[seed] = found, [[(2 * a.double() * b).sum().item(), a.double().sum().item()] for a, b in pairs]
-
-    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(3)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    for seed in range(3):
-        torch.testing.assert_close(*results[seed], rtol=1e-4, atol=1e-3)

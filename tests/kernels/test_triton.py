@@ -1,9 +1,16 @@
 """The Triton back end beyond its interpreter, which the other files use."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from analognn.kernels import Chain, normal, use_backend
+from analognn.kernels.backends.kernel import kernel_for
+from analognn.kernels.calculation import Calculation
+from analognn.kernels.ir.expr import peak, total
+from analognn.kernels.runtime.fused_op import fused_op_for
 from tests.kernels.samples import Affine, Clip, Formula, Gauss, Round, Saturate, converter, with_gradients
 
 triton = pytest.importorskip("triton")
@@ -32,6 +39,8 @@ CASES = {
     "converter": (converter, torch.float32, False),
     "float64": (lambda: Chain(converter(), Formula(lambda x: x.exp() / x.abs().sqrt())), torch.float64, False),
     "operands": (lambda: Chain(Affine(), Saturate(), Round(), Clip()), torch.float32, True),
+    "bfloat16": (converter, torch.bfloat16, False),
+    "float16": (converter, torch.float16, False),
     "functions": (lambda: Chain(Formula(everything)), torch.float32, False),
 }
 
@@ -46,39 +55,68 @@ def outcome(name, device="cpu", key=1):
     return with_gradients(lambda x, s, b: chain.run(x, [key] * len(chain), scale=s, bias=b), x, scale, bias)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_kernels_match_torch_and_compile_for_sm_90(name, monkeypatch, tmp_path):
-    from triton.runtime.interpreter import GridExecutor
-
+@pytest.fixture
+def for_hopper(monkeypatch, tmp_path):
+    """Runs a function in the interpreter, and gives its result and what each of its launches compiles to for sm_90."""
     from analognn.kernels.backends.cuda import launch
 
-    launches = []
-    interpret = GridExecutor.__call__
-    monkeypatch.setattr(GridExecutor, "__call__", lambda self, *args: launches.append(args) or interpret(self, *args))
-    loops = []
-    describe = launch.describe
-    monkeypatch.setattr(
-        launch, "describe", lambda loop, t: loops.append((loop, describe(loop, t)[0])) or describe(loop, t)
-    )
+    jitted, start, compilers, started = launch.jitted, launch.start, {}, []
+
+    def noting(loop, access, interpreted):
+        kernel = jitted(loop, access, interpreted)
+        compilers.setdefault(kernel, jitted.__wrapped__(loop, access, False))
+        return kernel
+
+    monkeypatch.setattr(launch, "jitted", noting)
+    monkeypatch.setattr(launch, "start", lambda *given: started.append(given) or start(*given))
     monkeypatch.setattr("analognn.kernels.backends.kernel._MAX_LAYOUTS", 0)
-    with use_backend("triton"):
-        actual = outcome(name)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+    def run(function):
+        started.clear()
+        kernel_for.cache_clear()
+        fused_op_for.cache_clear()
+        with use_backend("triton"):
+            result = function()
+        with monkeypatch.context() as patch:
+            patch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=Hopper()))
+            patch.setattr("triton.compiler.compiler.driver", SimpleNamespace(active=Hopper()))
+            return result, [
+                compilers[kernel].warmup(*tensors, *arguments, grid=(1,), **launch.OPTIONS)
+                for kernel, _, tensors, arguments in started
+            ]
+
+    return run
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_kernels_match_torch_and_compile_for_sm_90(name, for_hopper):
+    actual, compiled = for_hopper(lambda: outcome(name))
     with use_backend("torch"):
         torch.testing.assert_close(actual, outcome(name), rtol=1e-4, atol=1e-4)
+    assert len(compiled) == 2  # forward and backward
+    for ptx in (one.asm["ptx"] for one in compiled if one.asm["cubin"]):
+        assert ".target sm_90" in ptx
+        assert name == "float64" or not any(inexact in ptx for inexact in ("fma.", "approx", "div.full"))
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton.runtime.driver, "_active", Hopper())
-    assert len(loops) == len(launches) == 2  # forward and backward
-    for (loop, access), arguments in zip(loops, launches, strict=True):
-        kernel = launch.jitted.__wrapped__(loop, access, False)
-        compiled = kernel.warmup(*arguments, grid=(1,), **launch.OPTIONS)
-        assert compiled.asm["cubin"] and ".target sm_90" in compiled.asm["ptx"]
-        if loop.dtype == torch.float32:
-            assert not any(inexact in compiled.asm["ptx"] for inexact in ("fma.", "approx", "div.full"))
-        first, count = len(loop.inputs + loop.outputs), loop.numbers + 2 * loop.keys
-        for value in (1, 16, -7):
-            other = [*arguments[:first], *[value] * count, *arguments[first + count :]]
-            assert kernel.warmup(*other, grid=(1,), **launch.OPTIONS) is compiled
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_a_statistic_is_one_launch_that_compiles_for_sm_90(dtype, for_hopper):
+    x, running = torch.randn(50, 70).to(dtype).T[::2], torch.ones((), dtype=dtype)
+    both = Calculation(lambda x, running: (total(x * x), running + peak(x)))
+    (squares, _), (compiled,) = for_hopper(lambda: both(x, running, update=True))
+    assert squares.item() == pytest.approx(x.double().square().sum().item(), rel=1e-5)
+    assert running == x.abs().max() + 1 and "acq_rel" in compiled.asm["ptx"]
+
+
+def test_a_new_batch_size_key_setting_or_address_compiles_nothing(for_hopper):
+    def step(batch, key, std, offset):
+        x, scale = torch.randn(batch * 48 + offset)[offset:].view(batch, 3, 16), torch.rand(3, 1)
+        chain = Chain(Affine(), Gauss(std), Clip())
+        return with_gradients(lambda x: chain.run(x, [key] * 3, scale=scale, bias=0.5), x)
+
+    compiled = [for_hopper(partial(step, *case))[1] for case in [(16, 1, 0.5, 0), (7, 16, 2.0, 1), (33, 99, 0.1, 4)]]
+    assert [len({id(one) for one in kernels}) for kernels in zip(*compiled, strict=True)] == [1, 1]
 
 
 def test_what_triton_lacks_in_float64_runs_on_torch():

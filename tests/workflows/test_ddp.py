@@ -1,23 +1,16 @@
 """DistributedDataParallel, with two real processes over gloo."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
-from torch import distributed
 
 from tests.workflows.conftest import CHIPS, build
+from tests.workflows.ranks import on_two_ranks
 
 CASES = [(chip, engine) for chip in CHIPS for engine in ("static", "stepwise")]
 
 
-def work(rank, folder):
-    distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
-    torch.save({case: run(rank, *case) for case in CASES}, f"{folder}/{rank}.pt")
-    distributed.destroy_process_group()
+def work(rank, _):
+    return {case: run(rank, *case) for case in CASES}
 
 
 def run(rank, chip, engine):
@@ -42,18 +35,7 @@ def run(rank, chip, engine):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ddp")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    commands = (
-        [sys.executable, "-c", f"import tests.workflows.test_ddp as t; t.work({r}, r'{folder}')"] for r in (0, 1)
-    )
-    processes = [subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment) for command in commands]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [torch.load(folder / f"{rank}.pt") for rank in (0, 1)]
+    return on_two_ranks(work, tmp_path_factory.mktemp("ddp"))
 
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)

@@ -6,8 +6,6 @@ import shutil
 import subprocess
 from collections.abc import Callable, Sequence
 
-import graphviz
-
 from analognn.analysis.drawing.folding import Node, View
 
 MAX_NODES = 3000  # in one view
@@ -41,6 +39,8 @@ def printable(text: str) -> str:
 
 def _literal(*lines: str, limit: int = _LINE) -> str:
     """DOT reads backslashes, entities and <...> in a label. Here they all stay text."""
+    import graphviz
+
     shown = [printable(line if len(line) <= limit else line[: limit - 1] + "…") for line in lines if line]
     return graphviz.nohtml("\\n".join(line.replace("\\", "\\\\").replace("&", "&amp;") for line in shown))
 
@@ -60,6 +60,8 @@ def _lines(node: Node) -> list[str]:
 
 def to_dot(view: View, identify: Callable[[Node], str] | None = None) -> str:
     """`identify` gives the id that a node has in the SVG."""
+    import graphviz
+
     font = {"fontname": "Helvetica,Arial,sans-serif"}
     dot = graphviz.Digraph(
         graph_attr={"ranksep": "0.22", "nodesep": "0.22", "bgcolor": "white", "tooltip": " "},

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import getpass
+import itertools
 import math
 import os
 import queue
+import tempfile
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import torch
+from filelock import FileLock, Timeout
 
 from analognn.experiment.errors import ExperimentError, RunStopped
-from analognn.experiment.sweep.worker import Worker, run_once
+from analognn.experiment.sweep.worker import Worker
 
 Replies = Generator[tuple[int, dict[str, Any]], None, None]
 CONNECT_SECONDS = 10
@@ -38,11 +43,16 @@ def share(cores: int, gpus: int, trials: int, jobs: int | None, threads: int | N
     return jobs, threads or max(1, cores // jobs)
 
 
-def local(work: Sequence[dict[str, Any]], jobs: int | None, threads: int | None, say: Callable[[str], None]) -> Replies:
+def _gpus_for(work: Sequence[dict[str, Any]]) -> list[str]:
+    """The GPUs that this process sees, as CUDA_VISIBLE_DEVICES names them, if a trial leaves the choice open."""
     wants_gpu = any(job["experiment"]["training"]["device"] in ("auto", "cuda") for job in work)
     count = torch.cuda.device_count() if wants_gpu else 0
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+
+
+def local(work: Sequence[dict[str, Any]], jobs: int | None, threads: int | None, say: Callable[[str], None]) -> Replies:
+    count = len(gpus := _gpus_for(work))
     jobs, threads = share(usable_cores(), count, len(work), jobs, threads)
     say(f"Processes: {jobs}. Threads in each: {threads}.")
     workers = [Worker(threads, {"CUDA_VISIBLE_DEVICES": gpus[i % count]} if gpus else {}) for i in range(jobs)]
@@ -65,6 +75,24 @@ def local(work: Sequence[dict[str, Any]], jobs: int | None, threads: int | None,
         finally:
             for worker in workers:
                 worker.close()
+
+
+def run_once(job: dict[str, Any], threads: int) -> dict[str, Any]:
+    """What a Dask worker calls. The trial gets a GPU with the fewest others, also those of other workers here.
+
+    Each GPU has numbered places, which are lock files. The system frees those of a process that dies.
+    """
+    gpus = _gpus_for([job])
+    for place, gpu in ((place, gpu) for place in itertools.count() for gpu in gpus) if gpus else ():
+        name = f"analognn-{getpass.getuser()}-gpu-{quote(gpu.strip(), safe='')}-{place}.lock"
+        try:
+            claimed = FileLock(Path(tempfile.gettempdir(), name)).acquire(blocking=False)
+        except Timeout:
+            continue
+        with claimed, closing(Worker(threads, {"CUDA_VISIBLE_DEVICES": gpu})) as worker:
+            return worker.run(job)
+    with closing(Worker(threads)) as worker:
+        return worker.run(job)
 
 
 def cluster(work: Sequence[dict[str, Any]], address: str, threads: int | None, say: Callable[[str], None]) -> Replies:

@@ -39,9 +39,10 @@ def sweep(
         for outcome in outcomes:
             outcome.metrics = storage.finished_metrics(outcome.folder)
         left = [outcome for outcome in outcomes if outcome.metrics is None]
+        files = results.ResultFiles(out, say)
         done = len(outcomes) - len(left)
         say(f"Trials: {len(outcomes)}. Already finished: {done}.")
-        results.write_table(grid, outcomes, out)
+        results.write_table(grid, outcomes, files)
         if left:
             work = [_job(outcome) for outcome in left]
             replies = (
@@ -51,12 +52,12 @@ def sweep(
                 for count, (index, reply) in enumerate(replies, done + 1):
                     outcome = left[index]
                     _note(outcome, reply)
-                    results.write_table(grid, outcomes, out)
+                    results.write_table(grid, outcomes, files)
                     verdict = (
                         f"{outcome.metrics['test_accuracy']:.2%}" if outcome.metrics else f"failed: {outcome.error}"
                     )
                     say(f"[{count}/{len(outcomes)}] {outcome.trial.label}  {verdict}")
-        say(results.write_summaries(grid, outcomes, out))
+        say(results.write_summaries(grid, outcomes, files))
     return outcomes
 
 

@@ -16,7 +16,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -71,18 +71,16 @@ class Worker:
                 self.process = None
 
 
-def run_once(job: Mapping[str, Any], threads: int) -> dict[str, Any]:
-    """What a Dask worker calls."""
-    with closing(Worker(threads)) as worker:
-        return worker.run(job)
-
-
 def _serve() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # a model that prints must not write into the replies
     jobs: queue.Queue[str] = queue.Queue()
     # Not sys.stdin: a thread that holds its lock makes the interpreter abort when a trial calls sys.exit.
     requests = os.fdopen(os.dup(0))
+    # On Windows, a library that is being loaded asks about standard input, and hangs while a thread is reading that.
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    from analognn.experiment.data.load import load_data
 
     def listen() -> None:
         for line in requests:
@@ -90,8 +88,6 @@ def _serve() -> None:
         os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    from analognn.experiment.data.load import load_data
-
     loader = functools.lru_cache(maxsize=1)(load_data)
     while True:
         print(json.dumps(_attempt(json.loads(jobs.get()), loader)), file=replies, flush=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from analognn._torch_private import children_by_name
+from analognn._torch_private import Unsharded, children_by_name
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.edit_list import EditList
 from analognn.graph.edit.kinds import Added
@@ -37,9 +37,9 @@ def placed(edit_list: EditList) -> Iterator[tuple[tuple[str, ...], Added]]:
 
 
 def build_tree(edit_list: EditList) -> nn.Module:
-    tree = nn.Module()
+    tree = Unsharded()
     for (*branches, leaf), added in placed(edit_list):
-        module = tree
+        module: nn.Module = tree
         for name in branches:
             module = children_by_name(module).setdefault(name, nn.Module())
         children_by_name(module)[leaf] = added.module

@@ -16,8 +16,10 @@ from analognn.graph.engines.stepwise import as_one_node
 from analognn.graph.lower.context import ProgramContext
 from analognn.graph.lower.eager import EagerEditor
 from analognn.graph.lower.eager_routes import EagerRoutes
+from analognn.graph.lower.fsdp_hooks import hiding_fsdp
 from analognn.graph.model.index import ModelIndex, other_tensors
 from analognn.graph.model.pytree import flatten, unflatten
+from analognn.graph.model.sharding import is_fsdp
 from analognn.graph.recording.provenance import ARGUMENT
 from analognn.graph.recording.trace import Frame, is_sealed
 from analognn.graph.runtime.run_state import RunState
@@ -36,6 +38,7 @@ class OwnCode:
         sealed = [inner for new in index.replacements.values() for inner in new.modules() if is_sealed(inner)]
         self.watched = list(dict.fromkeys([*index.modules.values(), *sealed]))
         self.parameters = [held for held in index.held if held.kind == "parameter"]
+        self.sharded = list(filter(is_fsdp, self.watched))
         self._noisy = False
 
     def is_noisy(self) -> bool:
@@ -96,7 +99,7 @@ class WholeEditor(EagerEditor):
         own_code, context = self.own_code, self.context
         self.stand_ins.note(own_code.parameters)
         try:
-            with self.watching(own_code.watched):
+            with self.watching(own_code.watched), hiding_fsdp(own_code.sharded):
                 yield
         finally:
             self.run.kept.clear()

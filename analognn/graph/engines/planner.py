@@ -7,6 +7,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ from analognn.graph.model.pytree import Spec, carries_code, flatten, unflatten
 from analognn.graph.model.reachable import fingerprint
 from analognn.graph.model.reads import Obstacle
 from analognn.graph.model.rng_state import cpu_generator
+from analognn.graph.model.sharding import Sharding, is_sharded, needs_whole_model
 from analognn.graph.model.torch_modes import TorchModes, outside_inference_mode
 from analognn.graph.recording.example_call import ExampleCall
 from analognn.graph.recording.op_mode import ProductFinder
@@ -77,6 +79,10 @@ class Planner:
         self.warned: frozenset[str] = frozenset()
         self.call_wrapper: CallWrapper | None = None
         self.index = ModelIndex(source, edit_list.replacements())
+        self.sharding: Sharding | None = None
+        self._sharded: frozenset[str] = frozenset()  # the parameters that it has accounted for
+        self._replicated: Any = None  # the size of the edit list when it last saw the added modules
+        self.network: Callable[[], nn.Module | None] = lambda: None
         self._start()
 
     def reset(self) -> None:
@@ -119,7 +125,23 @@ class Planner:
     def current_index(self) -> ModelIndex:
         if not self.index.is_current():
             self.reset()
+        self.follow_sharding()
         return self.index
+
+    def follow_sharding(self) -> None:
+        """FSDP puts whole parameters back for a while, so a model that has once been sharded counts as such."""
+        names = self.index.unusual_parameters()
+        if names and not self._sharded.issuperset(sharded := [name for name, one in names.items() if is_sharded(one)]):
+            before, self._sharded = self._sharded, self._sharded.union(sharded)  # as listing modules comes back here
+            try:
+                self.sharding, self._own_code = Sharding(self.index, self.network()), None
+            except GraphError:
+                self._sharded = before
+                raise
+            self._replicated = None
+        if self.sharding is not None and self._replicated != self.edit_list.size():
+            self._replicated = self.edit_list.size()
+            self.sharding.replicate(_added_modules(self.edit_list))
 
     def follow_model(self) -> None:
         """Catch up with changes to the model's structure, unless another thread is using it."""
@@ -137,6 +159,8 @@ class Planner:
 
     def _code_obstacle(self, look_again: bool = False) -> Obstacle | None:
         self.current_index()
+        if self.sharding is not None:
+            return Obstacle("", "is sharded")
         obstacle = self.replay.obstacle(look_again)
         if self._changes != self.replay.changes:
             self._forget_recordings()
@@ -166,6 +190,8 @@ class Planner:
         return self.index.state(), spec, TorchModes.now(), *described
 
     def _record(self, signature: Any, args: tuple[Any, ...], kwargs: dict[str, Any], keep: bool = True) -> Recording:
+        if self.sharding is not None:
+            raise needs_whole_model("Recording a call")
         self.follow_training_flags()
         # A fresh index, for the tensor attributes that the model may have gained.
         made = trace(ModelIndex(self.source, self.edit_list.replacements()), args, kwargs, self.edit_list.recurrent)
@@ -187,6 +213,9 @@ class Planner:
     def example_recording(self) -> Recording:
         """The recording that the graphs, the summary and the checks on edits go by."""
         with self.lock, outside_inference_mode():
+            self.current_index()
+            if self.sharding is not None and self._example_entry is not None:
+                return self._example_entry[1]
             if self.example is None:
                 sketch: Callable[[ModelIndex], Trace] = self.source.sketch  # type: ignore[assignment]
                 made = sketch(ModelIndex(self.source, self.edit_list.replacements()))
@@ -324,7 +353,10 @@ class Planner:
         own_code, size = self._own_code or self.own_code(), self.edit_list.size()
         self._prepare(self.plan(self._example_entry[1]) if self._example_entry and self.edit_list.of(Detach) else None)
         known = [added.module for _, _, added in self.edit_list.added()]
-        result = own_code.run(RunState(draw_key(own_code.is_noisy()), spec), engine, args, kwargs)
+        call = partial(own_code.run, RunState(draw_key(own_code.is_noisy()), spec), engine, args, kwargs)
+        if self.sharding is not None and engine != "static":
+            raise GraphError('The stepwise engine cannot run a sharded model. Set net.engine = "static".')
+        result = call() if self.sharding is None else self.sharding.run(call, partial(_added_modules, self.edit_list))
         if self.edit_list.size() != size:
             self._warn_of_late_parameters(known)
         return result
@@ -356,6 +388,10 @@ class Planner:
                 f"{quoted(keys)} ran for the first time, and the edits there added trainable parameters. An optimiser "
                 "made before now does not have them: make it after a call that takes this path."
             )
+
+
+def _added_modules(edit_list: EditList) -> list[nn.Module]:
+    return [module for _, _, added in edit_list.added() for module in added.module.modules()]
 
 
 def _strides(x: Tensor) -> tuple[int, ...] | None:

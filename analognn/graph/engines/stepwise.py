@@ -22,7 +22,6 @@ from analognn.graph.model.torch_modes import outside_checkpoint
 from analognn.graph.model.weight_swap import HeldTensor, substituted
 from analognn.graph.runtime.run_state import RunState
 from analognn.graph.runtime.splices import Tap
-from analognn.kernels.runtime.sparse import dense, in_layout_of
 
 Gradient = Tensor | None
 _SECOND_TIME = "Trying to backward through the graph a second time. Pass retain_graph=True to the first backward."
@@ -181,7 +180,7 @@ class _Tape:
             shape = self.shapes.get(back.link.target)
             return [None if shape is None else back.link.carry(self.run, present[0], shape)]
         if back.kind == "effect" and back.step.effects is not None:
-            return [in_layout_of(present[0], back.step.effects(self.run, dense(present[0])))]
+            return [back.step.effects.on_gradient(self.run, present[0])]
         return [functools.reduce(operator.add, sorted(present, key=lambda grad: grad.is_sparse))]
 
 

@@ -16,6 +16,7 @@ from analognn.graph.edit.sites import ON_CHIP, Edge
 from analognn.graph.model.index import ModelIndex
 from analognn.graph.recording.provenance import Origin, TensorMap
 from analognn.graph.recording.trace import ModuleCall
+from analognn.graph.runtime.readings import HostReads
 from analognn.graph.runtime.run_state import RunState
 from analognn.graph.runtime.splices import Named, SplicedChain, at_edge
 from analognn.kernels import fusible
@@ -38,6 +39,7 @@ class ProgramContext:
         self.calls = Counter(call.path for call in calls)  # how often each module ran in the recording
         # A chip's layer keeps this until the next step, which must not keep the network alive.
         self.parameters: Callable[[], Iterable[Tensor]] = partial(_parameters, index.model, weakref.ref(edit_list))
+        self.readings = HostReads()
         self._chains: dict[tuple[Any, ...], SplicedChain] = {}
 
     def chain(self, modules: Named, keeps_shape: bool, *neighbours: tuple[nn.Module, ...]) -> SplicedChain:

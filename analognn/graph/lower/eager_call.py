@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from analognn._torch_private import memory, version
+from analognn.graph.errors import GraphError
 from analognn.graph.lower.eager_edges import overwrite
 from analognn.graph.lower.invoke import invoke, written_on_copies
 from analognn.graph.model.pytree import flatten, is_signal, pass_changes_back, unflatten
+from analognn.graph.model.sharding import is_sharded
 from analognn.graph.model.weight_swap import HeldTensor, substituted
 from analognn.graph.recording.trace import Frame
 from analognn.graph.runtime.run_state import RunState
@@ -68,6 +70,11 @@ class EagerCall:
                             self._module, editor.index.held_under(self._module, "parameter")
                         )
                 params = {name: one.get() for name, one in self._held.items()}
+                if any(map(is_sharded, params.values())):
+                    raise GraphError(
+                        f'The rule of "{frame.name}" needs its parameters before FSDP has gathered them. Call '
+                        "fully_shard on a block round that module, and not on it or inside it."
+                    )
             outputs, spec = invoke(self._body, runner, editor.run, entered, params, signals if may_write else ())
             with editor.pause():
                 plain = flatten(self._result)[0]

@@ -17,13 +17,16 @@ from analognn.graph.chip import CLOSED, ChipSite, current_host
 from analognn.graph.edit.edit_list import Action
 from analognn.graph.edit.mapped_layer import MappedLayer
 from analognn.graph.edit.sites import Edge
+from analognn.graph.errors import GraphError, display
 from analognn.graph.lower.context import ProgramContext
 from analognn.graph.model.rng_state import GeneratorStates, generators_restored
 from analognn.graph.model.torch_modes import TorchModes
 from analognn.graph.product import Product
+from analognn.graph.runtime.full_precision import full_precision
 from analognn.graph.runtime.run_state import RunState, draw_key
 from analognn.graph.runtime.splices import Named, SplicedChain, Tap
 from analognn.kernels import Elementwise, Noise, derive, fusible, stream_id
+from analognn.kernels import context as kernels_context
 from analognn.kernels.backends.kernel import is_plain
 from analognn.kernels.reductions import same_bits
 from analognn.kernels.rng.keys import scope_from, scope_position
@@ -49,9 +52,15 @@ def run_on_chip(
     x, weight = dense(x), dense(weight)  # a chip has a device for every weight, and drives every row
     if weight.is_complex() and hasattr(layer.module, "check_complex"):
         layer.module.check_complex()  # type: ignore[operator]
+    if kernels_context.is_capturing() and (reason := getattr(layer.module, "capture_obstacle", None)):
+        raise GraphError(
+            f'"{display(layer.name)}" cannot be captured in a CUDA graph, whose replays run no Python: {reason}. '
+            "Call the network without capturing it."
+        )
     token = current_host.set(_Host(context, layer, run, weight))
     try:
-        return layer.run(run, x, weight, bias, product)
+        with full_precision(x):
+            return layer.run(run, x, weight, bias, product)
     finally:
         current_host.reset(token)
 
@@ -89,6 +98,9 @@ class _Host:
         if not self.context.edit_list.at(edge, self.layer.device).actions(self.run.probe is not None):
             return CLOSED
         return _OpenSite(self, edge)
+
+    def read(self, function: Callable[..., Tensor], *tensors: Tensor) -> list[Any]:
+        return self.context.readings.ask(self.run.kept, function, *tensors)
 
     def drawn_once(self, name: str, make: Callable[[], T], keyed: bool = True) -> T:
         """Unless it is `keyed`, `make` may also draw from the global generators, as dropout does."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from analognn._torch_private import memory, version
 from analognn.graph.model.overlay import overlaid, reader_of
 from analognn.graph.model.pytree import Spec, flatten, unflatten
+from analognn.graph.model.sharding import is_sharded
 from analognn.graph.model.torch_modes import TorchModes, outside_checkpoint
 from analognn.graph.model.weight_swap import HeldTensor, keeps_weights, substituted
 from analognn.graph.recording.op_mode import ProductFinder
@@ -104,7 +105,7 @@ class StandIns:
         return overlaid(readers, lambda cls: keeps_weights(cls) and cls not in computed)
 
     def _read(self, held: HeldTensor, outer: Any, make: Any, made: dict[str, Any], real: Tensor) -> Any:
-        if not isinstance(real, Tensor) or real is made.get("stand_in"):
+        if not isinstance(real, Tensor) or real is made.get("stand_in") or is_sharded(real):  # FSDP is looking
             return real
         with self._finder.pause():
             if made.get("version") != version(real) or made["real"] is not real:

@@ -115,6 +115,8 @@ def views_in(viewer: Viewer, items: Any) -> Any:
 
 def through(viewer: Viewer, value: Any, name: str) -> Any:
     """An attribute of a module, as it is when reached through `viewer`."""
+    if inspect.ismethod(value) and value.__module__.startswith("torch.distributed."):  # such as FSDP's `reshard`
+        return value
     if name == "forward" or (inspect.ismethod(value) and isinstance(value.__self__, nn.Module)):
         return viewer._with_edits(value, name)
     return view_of(viewer, value)

@@ -21,6 +21,7 @@ def within(path: str, ancestor: str) -> bool:
     return not ancestor or path == ancestor or path.startswith(ancestor + ".")
 
 
+_USUAL = nn.Parameter, Tensor, type(None)
 _COMPUTED_FROM = ("_orig",), ("_g", "_v")  # what torch's pruning, spectral norm and weight norm add to a weight's name
 
 
@@ -125,6 +126,12 @@ class ModelIndex:
             [(name, tensor is None) for name, tensor in buffers],
             len({id(tensor) for _, tensor in (*parameters, *buffers)}),
         )
+
+    def unusual_parameters(self) -> dict[str, Tensor]:
+        """Those of a subclass of `Tensor`, by name."""
+        if all(type(one) in _USUAL for store in self._parameters if store for one in store.values()):
+            return {}
+        return {held.name: held.real() for held in self.held if type(held.real()) not in _USUAL}
 
     def is_current(self) -> bool:
         return self._current_structure() == self._structure and all(map(_is_still_tied, self._tied))

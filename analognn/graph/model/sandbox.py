@@ -100,9 +100,12 @@ class Sandbox(TransparentMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_function_modes():
             for tensor in written_arguments(func, args, kwargs or {}):
-                for state in self._tensors.get(memory(tensor) or -1, ()):
-                    state.keep_values()
+                self.before_write(tensor)
             return func(*args, **(kwargs or {}))
+
+    def before_write(self, tensor: Tensor) -> None:
+        for state in self._tensors.get(memory(tensor) or -1, ()):
+            state.keep_values()
 
     def nested_change(self) -> str | None:
         """The attribute that leads to a collection or an object which has changed."""

@@ -7,12 +7,13 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from analognn._torch_private import children_by_name, is_wrapped, memory, outside_mode, unwrapped_once, view_base
 from analognn.graph.errors import display, name_node
@@ -37,7 +38,8 @@ from analognn.graph.recording.provenance import (
 )
 from analognn.graph.recording.trace import DigitalUse, Frame, ProductUse, is_sealed
 
-_ATTENTION = inspect.signature(F.multi_head_attention_forward)
+_TORCHS_ATTENTION = F.multi_head_attention_forward
+_ATTENTION = inspect.signature(_TORCHS_ATTENTION)
 _RECURRENT = {*unroll_rnn.KINDS, *(f"{kind}_cell" for kind in unroll_rnn.KINDS)}
 
 
@@ -84,7 +86,9 @@ class ProductFinder(TorchFunctionMode):
     def _new_parameter(self, tensor: Tensor) -> Origin:
         """One that the model has put in another's place while it ran."""
         held = (held for held in self.index.held if held.stores[0].get(held.owners[0][1]) is tensor)
-        return next(map(origin_of, held), DATA)
+        if (origin := next(map(origin_of, held), DATA)) is not DATA:
+            self.origins[tensor] = origin
+        return origin
 
     @contextmanager
     def pause(self) -> Iterator[None]:
@@ -130,7 +134,7 @@ class ProductFinder(TorchFunctionMode):
         if self.paused:
             return func(*args, **kwargs)
         if func is F.multi_head_attention_forward:
-            return self._attention(types, _ATTENTION.bind(*args, **kwargs).arguments)
+            return self._attention(_ATTENTION.bind(*args, **kwargs).arguments)
         if self._projection is not None and func is F.linear and args[1] is self._projection[0]:
             module, self._projection = self._projection[1], None
             with self:
@@ -151,7 +155,7 @@ class ProductFinder(TorchFunctionMode):
     def unrolls(self) -> bool:
         return True
 
-    def _attention(self, types: Any, named: dict[str, Any]) -> Any:
+    def _attention(self, named: dict[str, Any]) -> Any:
         """Run attention with four separate projections, and the last as a call of `out_proj`, which torch skips."""
         module = self.index.modules.get(self.frame.path)
         is_own = self.frame.path not in self.index.replacements
@@ -163,7 +167,7 @@ class ProductFinder(TorchFunctionMode):
                     thirds = named["in_proj_weight"].chunk(3)
                     named.update(zip(("q_proj_weight", "k_proj_weight", "v_proj_weight"), thirds, strict=True))
                     named["use_separate_proj_weight"] = True
-                return redispatch_function(F.multi_head_attention_forward, types, (), named)
+                return _opened(_TORCHS_ATTENTION)(**named)
         finally:
             self._projection = None
 
@@ -279,6 +283,12 @@ class ProductFinder(TorchFunctionMode):
             base = view_base(tensor) if name == "copy" and origin.kind == "weight" else None
             if base is not None and self.origin(base).kind != "data" and self.origin(base).views is None:
                 self.origins[base] = origin  # a weight that is put together piece by piece
+
+
+def _opened(function: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that does not report itself to a mode, which so sees its operations."""
+    names = function.__globals__ | {"has_torch_function": lambda tensors: False}
+    return FunctionType(function.__code__, names, function.__name__, function.__defaults__)
 
 
 def _placement(view: Tensor) -> tuple[Any, ...]:

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from analognn._torch_private import transform_depth
 from analognn._wording import quoted
-from analognn.graph.errors import GraphError, name_node
+from analognn.graph.errors import GraphError, name_node, warn
 from analognn.graph.model.pytree import Spec, is_signal, unflatten
 from analognn.graph.product import Reports, collecting_reports
+from analognn.graph.runtime.loss_scale import loss_scale, rescaled
 from analognn.graph.runtime.run_state import RunState
 from analognn.graph.runtime.splices import Tap
 from analognn.kernels import stream_id
@@ -140,6 +141,8 @@ class _State:
         outputs, inputs = saved[: self.count], saved[self.count : first_param]
         params = dict(zip(self.names, saved[first_param:], strict=True))
         given = tuple(torch.zeros_like(y) if g is None else g for g, y in zip(grads, outputs, strict=True))
+        if (scale := self._loss_scale(given)) is not None:
+            given = tuple(grad / scale for grad in given)
         output = unflatten(self.spec, _filled(self.outputs, outputs))
         call = Call(tuple(inputs), output, params | self.used, self.runner.module, self._digital)
         try:
@@ -150,7 +153,23 @@ class _State:
             raise
         answer = _checked(name, answer, inputs, params)
         self.overridden = frozenset(answer.params)
-        return [*grads, *answer.inputs, *map(answer.params.get, self.names)]  # type: ignore[misc]
+        results: list[Any] = [*answer.inputs, *map(answer.params.get, self.names)]  # type: ignore[misc]
+        if scale is not None:
+            results = [None if result is None else rescaled(result, scale, given) for result in results]
+        return [*grads, *results]
+
+    def _loss_scale(self, grads: Sequence[Tensor]) -> Tensor | None:
+        """The factor to take off the gradients for the length of the rule."""
+        if getattr(self.runner.rule, "is_linear", False) or (scale := loss_scale(grads[0].device)) is None:
+            return None
+        if all(grad.dtype != torch.float16 for grad in grads):
+            return scale
+        warn(
+            f'The rule of "{self.runner.name}" gets a gradient that a GradScaler has scaled, since float16 cannot hold '
+            "the true one. That is right only if its result is proportional to the gradient. If so, give the rule an "
+            "attribute is_linear = True. If not, train in bfloat16."
+        )
+        return None
 
     def _digital(self, inputs: Sequence[Tensor], params: Mapping[str, Tensor]) -> Any:
         outputs, spec = self.forward(None, _filled(self.inputs, inputs), params)

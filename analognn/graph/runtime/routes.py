@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from analognn.graph.errors import GraphError
+from analognn.graph.runtime.loss_scale import on_true_gradient
 from analognn.graph.runtime.run_state import RunState
 from analognn.graph.runtime.splices import SplicedChain, Tap
 
@@ -22,7 +24,7 @@ class Carrier:
     effects: SplicedChain | None
 
     def carry(self, run: RunState, grad: Tensor, shape: torch.Size) -> Tensor:
-        result = grad if self.effects is None else self.effects(run, grad)
+        result = grad if self.effects is None else on_true_gradient(partial(self.effects, run), grad)
         if result.shape != shape:
             raise self.mismatch(result.shape, shape)
         return result

@@ -15,6 +15,7 @@ from torch import Tensor
 from analognn._torch_private import in_backward
 from analognn.graph.model.pytree import TENSOR, Spec
 from analognn.kernels import derive, noise_scope
+from analognn.kernels.rng.keys import drawn_key
 
 if TYPE_CHECKING:
     from analognn.graph.edit.sites import Edge
@@ -73,7 +74,7 @@ def draw_key(noisy: bool) -> int | None:
     fixed = _fixed_key.get()
     if not noisy:
         return fixed
-    drawn = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    drawn = drawn_key()
     if in_backward() and drawn in _stood_in:
         return _stood_in[drawn]
     _stood_in.pop(drawn, None)

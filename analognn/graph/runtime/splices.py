@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from analognn._torch_private import is_plain_eager
 from analognn.graph.errors import GraphError, name_node
+from analognn.graph.runtime.loss_scale import on_true_gradient
 from analognn.graph.runtime.run_state import RunState
 from analognn.kernels import Chain, fusible, stream_id
 from analognn.kernels.runtime.sparse import SPARSE, dense, in_layout_of
@@ -59,6 +60,9 @@ class SplicedChain:
                 "To change a shape, use replace()."
             )
         return y if sparse is None else sparse.after(y)
+
+    def on_gradient(self, run: RunState, grad: Tensor) -> Tensor:
+        return in_layout_of(grad, on_true_gradient(partial(self, run), dense(grad)))
 
 
 def _has_backward() -> bool:
@@ -117,4 +121,4 @@ def _with_gradient_effects(effects: SplicedChain, run: RunState, x: Tensor) -> T
     if not (x.requires_grad and torch.is_grad_enabled()):
         return x
     run = RunState(run.key, run.spec)  # the graph must not keep what belongs to the call
-    return Tap.apply(lambda grad: [in_layout_of(grad, effects(run, dense(grad)))], x)
+    return Tap.apply(lambda grad: [effects.on_gradient(run, grad)], x)

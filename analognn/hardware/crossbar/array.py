@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Callable, Collection
+from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from analognn.hardware.analog_product import Array
-from analognn.hardware.crossbar.effects import IRDrop, Magnitude, ReadNoise
+from analognn.hardware.crossbar.banks import Bank
+from analognn.hardware.crossbar.effects import IRDrop, ReadNoise
 from analognn.hardware.crossbar.part import Part
-from analognn.hardware.tiles import Tiles
+from analognn.kernels.calculation import Calculation
+from analognn.kernels.ir.expr import Expr
 
-_WIRES, _DEVICES = {"load", "exposed", "rows"}, {"power"}  # the operands that IR drop and read noise take
-_magnitude = Magnitude()
+# The sums that IR drop and read noise take, and what each makes of an input in the tile's units.
+_DRIVES: dict[str, Callable[[Expr], Expr]] = {"exposed": lambda x: x, "load": Expr.abs, "power": lambda x: x * x}
 
 
 class CrossbarArray(Part, Array):
@@ -40,49 +40,42 @@ class CrossbarArray(Part, Array):
         >>> y = ann.convert(model, Chip(), x)(x)
     """
 
-    provides = frozenset(_WIRES | _DEVICES)  # an effect on the sums gets those of these that its formula names
+    provides = frozenset({*_DRIVES, "rows"})  # an effect on the sums gets those of these that its formula names
 
     def effects(self) -> list[nn.Module]:
         """What happens to a tile's sums inside the array, in the tile's units."""
         sizes = {IRDrop: self.chip.ir_drop, ReadNoise: self.chip.read_noise}
         return [effect(size) for effect, size in sizes.items() if size]
 
-    def columns(self, needs: Collection[str], tile: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
-        """What `operands` takes from a tile's weights: their magnitudes and, if needed, their exposure to IR drop."""
-        return _columns(needs, (tile / scale[:, None]).to(tile.dtype))
+    def columns(self, needs: Collection[str], bank: Bank, scales: Tensor) -> tuple[Tensor, ...]:
+        """What `operands` takes from the weights: their magnitudes and, if needed, their exposure to IR drop."""
+        exposure = [bank.per_row(IRDrop.exposure)] if "exposed" in needs else []
+        return tuple(_columns(bank.tiled(), bank.per_output(scales), *exposure))
 
     def operands(
-        self, needs: Collection[str], x: Tensor, limit: Tensor, columns: Iterator[tuple[Tensor, ...]], tiles: Tiles
-    ) -> Iterator[dict[str, Any]]:
-        """For each tile, the sums down its `columns` that the effects name in `needs`. They have no gradient."""
-        x = x.detach()
-        size = _magnitude(x, unit=limit)
-        signed = size if _WIRES.isdisjoint(needs) else size.copysign(x)
-        drives = [(signed, size, size if _DEVICES.isdisjoint(needs) else size * size)] * len(tiles.sizes)
-        del signed, size  # so that they are freed with the last tile
-        for start in itertools.accumulate(tiles.sizes[:-1], initial=0):
-            yield _column_sums(needs, next(columns), *(partial(tiles.product, d, start=start) for d in drives.pop()))
+        self, needs: Collection[str], bank: Bank, limit: Tensor, columns: tuple[Tensor, ...]
+    ) -> list[dict[str, Any]]:
+        """For each tile of the bank, the sums down its `columns` that the effects name in `needs`, with no gradient."""
+        names = tuple(name for name in _DRIVES if name in needs)
+        drives = _drives(names)(bank.x, limit) if names else []
+        sums: dict[str, list[Any]] = {"rows": list(map(float, bank.windows.sizes))} if "rows" in needs else {}
+        for name in names:
+            sums[name] = bank.multiply(drives.pop(0), columns[name == "exposed"])
+        return [dict(zip(sums, values, strict=True)) for values in zip(*sums.values(), strict=True)]
 
     def probe(self, needs: Collection[str], weights: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """A tile's sums and operands when its rows are driven one at a time, which makes each sum one element."""
-        return weights.T.contiguous(), _column_sums(needs, _columns(needs, weights), torch.t, torch.t, torch.t)
+        rows, sizes = weights.shape[1], weights.abs().T
+        exposed = (weights * IRDrop.exposure(rows, weights)).to(weights.dtype).T if "exposed" in needs else None
+        operands = {"exposed": exposed, "load": sizes, "rows": float(rows), "power": sizes}
+        return weights.T.contiguous(), {name: value for name, value in operands.items() if name in needs}
 
 
-def _columns(needs: Collection[str], weights: Tensor) -> tuple[Tensor, ...]:
-    if "exposed" not in needs:
-        return (weights.abs(),)
-    return weights.abs(), (weights * IRDrop.exposure(weights.shape[1], weights)).to(weights.dtype)
+@Calculation
+def _columns(weight: Expr, scale: Expr, *exposure: Expr) -> list[Expr]:
+    return [(weight / scale).abs(), *(weight / scale * share for share in exposure)]
 
 
-def _column_sums(
-    needs: Collection[str], columns: tuple[Tensor, ...], signed: Any, size: Any, square: Any
-) -> dict[str, Any]:
-    """The last three multiply a matrix by x, |x| and x²."""
-    magnitudes = columns[0]
-    sums: dict[str, Callable[[], Any]] = {
-        "exposed": lambda: signed(columns[1]),
-        "load": lambda: size(magnitudes),
-        "rows": lambda: float(magnitudes.shape[1]),
-        "power": lambda: square(magnitudes),
-    }
-    return {name: compute() for name, compute in sums.items() if name in needs}
+@cache
+def _drives(names: tuple[str, ...]) -> Calculation:
+    return Calculation(lambda x, limit: [_DRIVES[name](x / limit) for name in names])

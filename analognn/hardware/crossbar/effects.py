@@ -93,7 +93,7 @@ class Rescale(Elementwise):
 
 
 class Magnitude(Elementwise):
-    """|x| in the tile's units."""
+    """|x| in the tile's units. Only pickles of format 1 hold one."""
 
     def formula(self, x: Tensor, noise: Noise, unit: Tensor) -> Tensor:
         return torch.abs(x / unit)

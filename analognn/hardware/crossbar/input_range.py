@@ -5,7 +5,6 @@ The recipe of Rasch et al. (Nat. Commun., 2023), with the constants that aihwkit
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,17 +13,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from analognn._torch_private import MODULE_INTERNALS, active_ddp, direct_apply, in_backward, is_plain_eager, is_wrapped
+from analognn._torch_private import MODULE_INTERNALS, direct_apply, in_backward, is_plain_eager, is_wrapped
 from analognn.graph import Product
-from analognn.graph.introspect import current_host, display, warn
+from analognn.graph.introspect import (
+    active_replicas,
+    current_host,
+    display,
+    loss_scale,
+    values_of,
+    warn,
+)
 from analognn.hardware import after_step
 from analognn.hardware.crossbar.part import Part
 from analognn.hardware.functorch_support import on_plain_tensors
 from analognn.hardware.layer import QUANTILE
 from analognn.hardware.quantile import Quantile
 from analognn.hardware.statistics import TINY, in_training, moments, pooled_mean, wide
-from analognn.kernels.ir.expr import Expr, where
-from analognn.kernels.reductions import Sums
+from analognn.kernels.calculation import Calculation
+from analognn.kernels.ir.expr import Expr, finite, total, where
 from analognn.kernels.runtime.sparse import dense
 
 START = 3.0
@@ -32,7 +38,6 @@ WARM_UP_STEPS, WARM_UP_SIGMAS = 100, 3.0
 OFF_CENTRE = 0.5  # a mean of more than this many deviations is added to the warm-up's range
 PATIENCE = 5  # steps after which a second optimiser would have shown itself
 DECAY, DECAY_BELOW = 0.001, 0.05  # the pull towards a narrower range, while under this share of inputs is clipped
-_FITS_ANY_DTYPE = 65504.0  # `new_full` raises where a product would overflow to infinity
 _KEPT = MODULE_INTERNALS | {"training", "_steps", "_largest", "_written", "_waited", "_first_weights"}
 
 
@@ -96,7 +101,7 @@ class InputRange(Part):
         if self.chip.input_range == "per_vector":
             return own_range(x, product)
         if not self.training:
-            self._steps = int(self.steps)  # weight averaging writes to buffers directly
+            (self._steps,) = values_of(self.steps)  # weight averaging writes to buffers directly
         elif self._steps < WARM_UP_STEPS:
             if not in_backward():  # where checkpointing repeats a forward
                 self._observe(x.detach(), product)
@@ -104,8 +109,8 @@ class InputRange(Part):
             after_step.subscribe(self, InputRange._check_optimiser, (host.parameters, host.said))
         if self._steps or self._was_copied_in(x, product):
             limit = wide(self.limit.detach())
-            # On the CPU, a look at the value costs less than two tiny operations.
-            return limit if limit.is_cpu and is_plain_eager() and limit.item() >= TINY else limit.abs().clamp_min_(TINY)
+            # On the CPU, a look at the value costs less than an operation.
+            return limit if limit.is_cpu and is_plain_eager() and limit.item() >= TINY else _positive(limit)[0]
         return own_range(x, product)
 
     def learn(self, x: Tensor, driven: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -149,7 +154,7 @@ class InputRange(Part):
     def _was_copied_in(self, x: Tensor, product: Product) -> bool:
         """An EMA or a target network is given another's parameters, and never makes a step of its own."""
         is_trained = self.training and torch.is_grad_enabled()
-        if is_trained or not is_plain_eager() or self.limit.is_meta or (limit := self.limit.item()) == START:
+        if is_trained or not is_plain_eager() or self.limit.is_meta or (limit := values_of(self.limit)[0]) == START:
             return False
         if self._suits is None or self._suits[0] != limit:
             # Initialising every parameter also writes here. That is no range, and would clip most of any input.
@@ -166,20 +171,12 @@ class InputRange(Part):
 
     @on_plain_tensors("a crossbar cannot learn its input range. Calibrate the network first.")
     def _observe(self, x: Tensor, product: Product) -> None:
-        mean, std = moments(x)
         estimate, batches = self.estimate, self.batches
-        size = WARM_UP_SIGMAS * std + abs(mean) * (abs(mean) > OFF_CENTRE * std)
-        # A constant batch, such as a dummy, counts only until there is another.
-        if isinstance(size, Tensor):
-            counts = (std > 0) | ((size > 0) & (batches == 0))
-            estimate += (size - estimate) * (counts / batches.add_(std > 0).clamp_min(1))
-        elif size:
-            earlier, count = estimate.item(), batches.item() + 1
-            if std or count == 1:
-                estimate.fill_(earlier + (size - earlier) / count)
-                batches.fill_(count if std else 0)
+        mean, std = moments(x)
+        counted, _ = _averaged(std, mean, batches.to(std.dtype), estimate, update=True)
+        batches.copy_(counted)
         updates = None if current_host.get() else partial(getattr, product, "sources")  # for a layer on its own
-        if after_step.subscribe(self, InputRange._warm_up, active_ddp(), updates) and not self._steps:
+        if after_step.subscribe(self, InputRange._warm_up, active_replicas(), updates) and not self._steps:
             self._wait_for_a_step(product)
 
     def _wait_for_a_step(self, product: Product) -> None:
@@ -198,8 +195,8 @@ class InputRange(Part):
                 "ann.hardware.step(net) after each update, or after copying master weights back."
             )
 
-    def _warm_up(self, ddp: Any) -> None:
-        for each in [self] if ddp is None else _agree(ddp):
+    def _warm_up(self, replicas: Any) -> None:
+        for each in [self] if replicas is None else _agree(replicas):
             steps = each._steps + 1
             if steps == WARM_UP_STEPS and each._is_overwritten():
                 # Its master copy would undo the warm-up for good. So that goes on, over the last batches.
@@ -239,6 +236,19 @@ class InputRange(Part):
         after_step.cancel(self)
 
 
+@Calculation
+def _positive(limit: Expr) -> tuple[Expr]:
+    return (limit.abs().maximum(TINY),)
+
+
+@Calculation
+def _averaged(std: Expr, mean: Expr, batches: Expr, estimate: Expr) -> tuple[Expr, Expr]:
+    """The count of batches and the estimate after one more. A constant one, as a dummy is, counts until the next."""
+    size = WARM_UP_SIGMAS * std + where(mean.abs() > OFF_CENTRE * std, mean.abs(), 0)
+    counts, counted = (std > 0) | ((size > 0) & batches.eq(0)), where(std > 0, batches + 1, batches)
+    return counted, where(counts, estimate + (size - estimate) / counted.maximum(1), estimate)
+
+
 def own_range(x: Tensor, product: Product) -> Tensor:
     """The largest magnitude of each input vector, or for a convolution of each sample."""
     # An axis of zero length has no largest value, and only the batch can be one.
@@ -246,13 +256,13 @@ def own_range(x: Tensor, product: Product) -> Tensor:
     return wide(magnitudes.amax(tuple(range(product.channel_dim, 0)), keepdim=True)).clamp_min_(TINY)
 
 
-def _agree(ddp: Any) -> list[InputRange]:
+def _agree(replicas: Any) -> list[InputRange]:
     """Pool the ranks' estimates."""
-    if ranges := [each for each in in_training(ddp, InputRange) if each._steps < WARM_UP_STEPS]:
+    if ranges := [each for each in in_training(replicas, InputRange) if each._steps < WARM_UP_STEPS]:
         estimates, batches = (torch.stack([getattr(each, name) for each in ranges]) for name in ("estimate", "batches"))
-        for each, mean, count in zip(ranges, *pooled_mean(wide(estimates) * batches, batches, ddp), strict=True):
+        for each, mean, count in zip(ranges, *pooled_mean(wide(estimates) * batches, batches, replicas), strict=True):
             each.estimate.copy_(torch.where(count > 0, mean, START))
-            each.batches.copy_((count / ddp.process_group.size()).ceil())
+            each.batches.copy_((count / replicas.process_group.size()).ceil())
     return ranges
 
 
@@ -260,32 +270,19 @@ def range_gradient(limit: Tensor, x: Tensor | None, grad: Tensor) -> Tensor:
     """Clipped inputs that would rather grow widen the range, and a small decay narrows it. It is no derivative."""
     if x is None:
         return torch.zeros_like(limit)
-    if torch.is_grad_enabled():
-        limit, x, grad = limit.detach(), x.detach(), grad.detach()
-    pressure, count = _clipping_pressure(wide(x), wide(grad), wide(limit))
+    few = DECAY_BELOW * x.numel()
+    if (scale := loss_scale(limit.device)) is None:
+        return _range_gradient(x, grad, limit, numbers=(1.0, few))[0].to(limit.dtype)
+    return _range_gradient(x, grad, limit, scale, numbers=(few,))[0].to(limit.dtype)
+
+
+@Calculation
+def _range_gradient(x: Expr, grad: Expr, limit: Expr, loss_scale: Expr, few: Expr) -> tuple[Expr]:
+    clipped, outward = x.abs() >= limit.abs(), where(x < 0, -grad, grad)
+    pressure = finite(total(where(clipped & ~(outward > 0), outward, 0)))
+    decay = where(total(where(clipped, x.const(1), 0)) < few, DECAY * loss_scale, 0)
     # The range is |limit|, so this has the right sign even if a large step took the parameter below zero.
-    factor = pressure + DECAY * (count < DECAY_BELOW * x.numel())
-    if isinstance(factor, float) and abs(value := limit.item() * factor) < _FITS_ANY_DTYPE:
-        return limit.new_full((), value)  # at half the cost
-    return limit * factor
-
-
-def _clipping_pressure(x: Tensor, grad: Tensor, limit: Tensor) -> tuple[float, float] | tuple[Tensor, Tensor]:
-    """The sum of the gradients that ask clipped inputs to grow (at most 0, and 0 if not finite), and how many clip."""
-    if (sums := _pressure_sums(x, grad, limit)) is not None:
-        return sums[0] if math.isfinite(sums[0]) else 0.0, sums[1]
-    clipped = x.abs() >= limit.abs()
-    outward = (grad * x.sign()).clamp_max(0)
-    return torch.where(clipped, outward, 0).sum().nan_to_num(0.0, 0.0, 0.0), clipped.sum()
-
-
-def _pressure(x: Expr, grad: Expr, limit: Expr) -> tuple[Expr, Expr]:
-    clipped = x.abs() >= limit.abs()
-    outward = where(x < 0, -grad, grad)
-    return where(clipped & ~(outward > 0), outward, 0), where(clipped, x.const(1), 0)
-
-
-_pressure_sums = Sums(_pressure)
+    return (limit * (pressure + decay),)
 
 
 class _RangeGradient(torch.autograd.Function):

@@ -10,7 +10,7 @@ inside its one loop. The backward pass is then the digital one, masked where a c
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -20,11 +20,12 @@ from torch import Tensor, nn
 
 from analognn._torch_private import outside_transforms, unwrapped, version
 from analognn.graph import Product
-from analognn.graph.introspect import ChipPoint, current_host, display, warn
+from analognn.graph.introspect import ChipPoint, current_host, display, is_sharded, warn
 from analognn.hardware import after_step
-from analognn.hardware.analog_product import analog_product
+from analognn.hardware.analog_product import analog_product, is_exact
 from analognn.hardware.crossbar.ageing import Aged, ages_to_train_for
 from analognn.hardware.crossbar.array import CrossbarArray
+from analognn.hardware.crossbar.banks import are_joined, banks_of
 from analognn.hardware.crossbar.effects import Normalize, Rescale
 from analognn.hardware.crossbar.input_range import own_range
 from analognn.hardware.crossbar.mapping import WeightMapping
@@ -36,7 +37,9 @@ from analognn.hardware.layer import Calibration, ProgrammedLayer
 from analognn.hardware.quantile import Quantile
 from analognn.hardware.tiles import Tiles, cut
 from analognn.kernels import Chain, Elementwise, StraightThrough, straight_through
+from analognn.kernels.calculation import Calculation
 from analognn.kernels.elementwise import operand_names
+from analognn.kernels.ir.expr import Expr
 from analognn.kernels.runtime.sparse import dense, in_layout_of
 from analognn.kernels.surrogate import straight_through_shared
 from analognn.nn import GaussianNoise
@@ -165,7 +168,8 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
     def before_optimiser_step(self, pending: tuple[Product, set[str] | None]) -> None:
         """Weights that were loaded since the training call are not the work of this step."""
         with suppress(KeyError):  # the layer has been pruned or reparametrised since it ran
-            if (weight := pending[0].parameter) is not None and (id(weight), version(weight)) != self._seen:
+            weight = pending[0].parameter  # a sharded one was seen whole in the call
+            if weight is not None and not is_sharded(weight) and (id(weight), version(weight)) != self._seen:
                 self._before_step(pending[0])
 
     def _age_in_training(self) -> Aged | None:
@@ -185,7 +189,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         if (aged := self._age_in_training()) is not None:
             # Drift weakens the weights beside the tile's bound and noises. Compensation then magnifies all alike.
             if self.hardware.drift_compensation:
-                noise_scales, scales = scales * aged.error, scales / aged.strength
+                noise_scales, scales = _compensated(scales, numbers=(aged.error, aged.strength))
             else:
                 (matrix,) = self.made_once("drifted", partial(_scaled, matrix, aged.strength))
                 held, noise_scales = matrix.detach(), scales * (aged.error * aged.strength)
@@ -215,19 +219,37 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
                 return exact
         if total is not None and total.ndim == 1:
             total = product.per_output(total)
-        columns = (
-            self.made_once(f"columns {index}", partial(array.columns, self.needs, tile, scales[:, index]))
-            for index, tile in enumerate(tiles.split(held))
-        )
-        operands = array.operands(self.needs, x, limit, columns, tiles) if self.needs else None
-        sums: list[Tensor] = []
-        for index, scale in enumerate(scales.unbind(1)):
-            given = {} if operands is None else next(operands)  # first, so that the drives are freed by now
-            sums = sums or list(analog_product(array, x, matrix, held, tiles))
-            convert = partial(self._convert, product.site("sums", index), limit * product.per_output(scale), given)
-            total = self.read_out.read(convert, sums.pop(0), total)
+        readings = self._readings(x, limit, matrix, held, scales, tiles)
+        if limit.ndim:
+            units: Iterable[Tensor] = (limit * product.per_output(scale) for scale in scales.unbind(1))
+        else:
+            units = map(product.per_output, (scales * limit).unbind(1))
+        for index, unit in enumerate(units):
+            sums, operands = next(readings)
+            total = self.read_out.read(partial(self._convert, product.site("sums", index), unit, operands), sums, total)
+            del sums, operands  # before the next tile's are made
         assert total is not None
         return total if exact is None else straight_through(exact, total)
+
+    def _readings(
+        self, x: Tensor, limit: Tensor, matrix: Tensor, held: Tensor, scales: Tensor, tiles: Tiles
+    ) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        """Each tile's sums, and the operands of the effects on them."""
+        array = self.array
+        if are_joined(tiles, x) and is_exact(array):
+            (bank,) = banks = banks_of(tiles, x, straight_through_shared(held, matrix))
+            whole = Tiles(bank.product, (bank.windows.width,))
+            sums = bank.split(*analog_product(array, bank.x, bank.matrix, bank.matrix.detach(), whole))
+        else:
+            sums = list(analog_product(array, x, matrix, held, tiles))
+            banks = banks_of(tiles, x.detach(), held) if self.needs else []
+        for bank in banks if self.needs else ():
+            columns = self.made_once(f"columns {bank.first}", partial(array.columns, self.needs, bank, scales))
+            operands = array.operands(self.needs, bank, limit, columns)
+            while operands:
+                yield sums.pop(0), operands.pop(0)
+        while sums:
+            yield sums.pop(0), {}
 
     def _convert(
         self, site: Any, unit: Tensor, operands: dict[str, Any], sums: Tensor, total: Tensor | None = None
@@ -242,11 +264,16 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         if (parameter := product.parameter) is None:
             # It cannot be written, so from now on the rule acts on its way to the chip.
             self.trained = self.trained or not self._only_limits_growth
+        elif parameter.requires_grad and is_sharded(parameter):
+            after_step.change_sharded(parameter, partial(self._update, product, said))
         elif parameter.requires_grad:
-            self._warn_of_harm(view := product.storage.view(weight := dense(parameter)), said)
-            self.update_rule.after_step(view)
+            self._update(product, said, weight := dense(parameter))
             if weight is not parameter:
                 parameter.copy_(in_layout_of(parameter, weight))
+
+    def _update(self, product: Product, said: set[str] | None, weight: Tensor) -> None:
+        self._warn_of_harm(view := product.storage.view(weight), said)
+        self.update_rule.after_step(view)
 
     def _warn_of_harm(self, weight: Tensor, said: set[str] | None) -> None:
         sigmas, self._steps = self.hardware.clip_sigma, self._steps + 1
@@ -371,6 +398,11 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
 
 def _in_tile_units(kind: type[Chain], effects: Sequence[nn.Module]) -> Chain | None:
     return kind(Normalize(), *effects, Rescale()) if effects else None
+
+
+@Calculation
+def _compensated(scale: Expr, error: Expr, strength: Expr) -> tuple[Expr, Expr]:
+    return scale * error, scale / strength
 
 
 def _scaled(matrix: Tensor, factor: float) -> tuple[Tensor]:

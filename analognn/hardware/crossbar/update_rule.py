@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from analognn.hardware.crossbar.part import Part
-from analognn.hardware.statistics import peaks, spread, typical_size
+from analognn.hardware.statistics import moments, peaks, wide
+from analognn.kernels.calculation import Calculation
+from analognn.kernels.ir.expr import Expr, finite, total, where
 
 RELEASED_SIGMAS = 2.5
 # "auto" bounds weights at this many times their typical size, which for a normal distribution is 3.5 deviations.
@@ -43,7 +45,7 @@ class UpdateRule(Part):
     def before_step(self, weight: Tensor) -> None:
         """Look at the layer's weights in a training call, before an optimiser has updated them."""
         if self.chip.clip_sigma == "auto" and weight.numel():
-            now, earlier = peaks(weight.flatten(1)), self._peaks
+            now, earlier = peaks(weight.flatten(1), least=0.0), self._peaks
             is_alike = earlier is not None and (earlier.shape, earlier.device) == (now.shape, now.device)
             self._peaks = torch.maximum(earlier, now) if earlier is not None and is_alike else now
 
@@ -59,26 +61,39 @@ class UpdateRule(Part):
         before, self._peaks = self._peaks, None
         if before is None or before.device != weight.device:
             return
-        bound = AUTO_BOUND * typical_size(weight)
-        limits = before.clamp_min(bound).masked_fill_(before > OUTLIER * bound, math.inf)
-        limits = limits.to(weight.dtype).view(-1, *[1] * (weight.ndim - 1))
-        weight.clamp_(-limits, limits)
+        limits = _row_limits(before.view(-1, *[1] * (weight.ndim - 1)), *_typical_size(weight))
+        weight.clamp_(*limits)
+
+
+@Calculation
+def _typical_size(weight: Expr) -> tuple[Expr]:
+    """Σw² / Σ|w|, or infinity where that is not defined. Unlike a deviation, it takes no notice of zeros or signs."""
+    return (finite(total(weight * weight) / total(weight.abs()), math.inf),)
+
+
+@Calculation
+def _row_limits(before: Expr, typical_size: Expr) -> tuple[Expr, Expr]:
+    bound = AUTO_BOUND * typical_size
+    limit = where(before > OUTLIER * bound, math.inf, before.maximum(bound))
+    return -limit, limit
+
+
+@Calculation
+def _clip_limits(std: Expr, sigmas: Expr) -> tuple[Expr, Expr]:
+    # A weight with no spread, such as a constant start, is left alone: clipping would erase it.
+    limit = where(std > 0, sigmas * std, math.inf)
+    return -limit, limit
 
 
 def clip(weight: Tensor, sigmas: float) -> None:
-    # A weight with no spread, such as a constant start, is left alone: clipping would erase it.
-    if isinstance(std := spread(weight), Tensor):
-        bound = torch.where(std > 0, sigmas * std, math.inf).to(weight.dtype)
-        weight.clamp_(-bound, bound)
-    elif 0 < (size := sigmas * std) < torch.finfo(weight.dtype).max:
-        weight.clamp_(-size, size)
+    weight.clamp_(*_clip_limits(moments(weight)[1], numbers=(sigmas,)))
 
 
 def harm_of_clipping(weight: Tensor, sigmas: float) -> str | None:
     """What a clip would do, if that is much more than it does to a normal distribution."""
-    clip(clipped := weight.float().clone(), sigmas)
+    clip(clipped := wide(weight).clone(), sigmas)
     share = float((clipped != weight).float().mean())
-    energy = 1 - float(clipped.square().sum() / weight.float().square().sum())
+    energy = 1 - float(clipped.square().sum() / wide(weight).square().sum())
     normal_share = math.erfc(sigmas / math.sqrt(2))
     normal_energy = (1 - sigmas**2) * normal_share + sigmas * math.sqrt(2 / math.pi) * math.exp(-(sigmas**2) / 2)
     if share > max(0.1, 2 * normal_share) or energy > max(0.25, 2 * normal_energy):

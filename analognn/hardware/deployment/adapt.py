@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from analognn.graph import GraphError, Network
-from analognn.graph.introspect import planner_of, warn
+from analognn.graph.introspect import needs_whole_model, planner_of, warn
 from analognn.hardware.adaptation import LEFT_OUT
 from analognn.hardware.deployment.channels import CENTRE, OUTLIERS, ROTATE, SCALE
 from analognn.hardware.deployment.output_gains import GAINS
@@ -67,6 +67,8 @@ def adapt(
         raise TypeError(f"metric is {metric!r}. Give a function from the network to one number, higher for better.")
     if any(one.layers for one in conversions) and not chip_layers(conversions):
         raise GraphError(f"adapt cannot reach this {chip_names(conversions)}: its layers must subclass ChipLayer.")
+    if any(planner_of(one).sharding for one in net.modules() if isinstance(one, Network)):
+        raise needs_whole_model("adapt")
     saved = SavedChips(net, "adapt")
     if (row := conversions[0].state.row) is not None and row.is_open:
         row.afterwards.callback(saved.restore)

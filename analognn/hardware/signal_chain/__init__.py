@@ -207,6 +207,11 @@ class SignalChainLayer(ChipLayer[SignalChain]):
         self.input_gain.settle(self.input_gain.running.new_full((), value))
 
     @property
+    def capture_obstacle(self) -> str | None:
+        follows = self.hardware.autorange and self.training
+        return "its gains would not follow the signals" if follows else super().capture_obstacle
+
+    @property
     def takes_complex(self) -> bool:
         """Its levels are those of real signals, so only a chip that changes nothing does."""
         return not (len(self.inputs) or len(self.weights) or len(self.outputs))

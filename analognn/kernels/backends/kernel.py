@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from analognn._torch_private import has_memory
@@ -16,7 +18,9 @@ from analognn.kernels.ir.loop import MAX_TENSORS, Launch, Loop, Prepare, Unsuppo
 _MODULES = {"numba": f"{__package__}.cpu.launch", "triton": f"{__package__}.cuda.launch"}
 _PLAIN = (Tensor, nn.Parameter)
 _MAX_LAYOUTS = 256
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|cannot allocate memory|not enough memory", re.I)
 _warned: set[str] = set()
+failures: list[str] = []  # of this process, for `analognn check`
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -43,7 +47,7 @@ class Kernel:
         """Returns the launch that ran, which suits all tensors like these, or None if the caller must use torch."""
         if self._prepare is None:
             return None
-        layout = (tensors[0].is_cpu, *[(tensor.shape, tensor.stride()) for tensor in tensors])
+        layout = (tensors[0].device, *[(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors])
         try:
             if (launch := self._launches.get(layout)) is None:
                 if len(self._launches) >= _MAX_LAYOUTS:
@@ -56,12 +60,14 @@ class Kernel:
         return launch
 
     def _fail(self, error: Exception) -> None:
-        self._prepare = None
         self.obstacle = report_failure(self.backend, error)
+        self._prepare = None
 
 
 def report_failure(backend: str, error: Exception) -> str:
-    """Warn, once for each back end, and put the failure in a phrase."""
+    """Warn, once for each back end, and put the failure in a phrase. Lack of memory is no fault of the kernel."""
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        raise error
     detail = f"{type(error).__name__}: {str(error).strip()[:300]}"
     if backend not in _warned:
         _warned.add(backend)
@@ -71,7 +77,8 @@ def report_failure(backend: str, error: Exception) -> str:
             RuntimeWarning,
             stacklevel=3,
         )
-    return f"its {backend} kernel failed to build ({' '.join(detail.split())})"
+    failures.append(f"its {backend} kernel failed to build ({' '.join(detail.split())})")
+    return failures[-1]
 
 
 kernel_for = functools.lru_cache(maxsize=4096)(Kernel)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
@@ -9,6 +10,8 @@ from weakref import WeakValueDictionary
 import torch
 
 BOOL, INT, FLOAT, DOUBLE = torch.bool, torch.int32, torch.float32, torch.float64
+NARROW = (torch.float16, torch.bfloat16)  # loaded and stored by a float32 loop
+REDUCTIONS = ("sum", "peak")
 COMPARISONS = ("lt", "le", "eq", "ne")
 
 
@@ -111,6 +114,15 @@ class Expr:
     def abs(self) -> Expr:
         return self.apply("abs")
 
+    def sqrt(self) -> Expr:
+        return self.apply("sqrt")
+
+    def maximum(self, other: Operand) -> Expr:
+        return self.apply("maximum", other)
+
+    def minimum(self, other: Operand) -> Expr:
+        return self.apply("minimum", other)
+
     def copysign(self, other: Operand) -> Expr:
         return self.apply("copysign", other)
 
@@ -137,6 +149,20 @@ def where(condition: Expr, a: Operand, b: Operand) -> Expr:
     like = a if isinstance(a, Expr) else b
     assert isinstance(like, Expr), "one branch must give the dtype"
     return make("where", (condition, like.const(a), like.const(b)), like.dtype)
+
+
+def total(x: Expr) -> Expr:
+    """The sum over all elements. This and `peak` are for a `Calculation`, and cannot be nested."""
+    return x.apply("sum")
+
+
+def peak(x: Expr) -> Expr:
+    """The largest magnitude of a tensor that the loop reads. NaN is the largest."""
+    return x.apply("peak")
+
+
+def finite(x: Expr, otherwise: Operand = 0.0) -> Expr:
+    return where(x.abs() < math.inf, x, otherwise)
 
 
 def through(value: Expr, surrogate: Expr) -> Expr:

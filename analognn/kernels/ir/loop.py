@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from analognn.kernels.ir.expr import FLOAT, INT, Expr, leaf, ordered, rewrite, where
+from analognn.kernels.ir.expr import FLOAT, INT, NARROW, REDUCTIONS, Expr, leaf, ordered, rewrite, where
 from analognn.kernels.ir.float32_math import APPROXIMATIONS
 from analognn.kernels.ir.random_bits import DISTRIBUTIONS, random_bits
 
@@ -20,7 +20,8 @@ OPERATORS |= {"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 
 # launch(tensors, numbers, keys). The tensors are a loop's inputs and then its outputs. The first has the full shape,
 # and the loop follows its order in memory. Inputs may have any strides, and broadcast. Each output is laid out as by
-# `empty_like` of the first tensor, or else is contiguous and smaller, and then receives sums.
+# `empty_like` of the first tensor, or else is contiguous and smaller, and then receives sums. In a float32 loop,
+# all but the latter may have a half type. A loop with reductions has only outputs without dimensions.
 Launch = Callable[[Sequence[Tensor], Sequence[float], Sequence[int]], None]
 # Gives the launch for all tensors that have the devices, shapes and strides of these. A launch checks nothing.
 Prepare = Callable[[Sequence[Tensor]], Launch]
@@ -40,6 +41,20 @@ class Loop(NamedTuple):
         """The machine operations in running order, and the outputs among them."""
         outputs = rewrite(self.outputs, _lower)
         return ordered(reversed(outputs)), outputs  # a mask first, so that its conditions need not be kept
+
+    def reductions(self) -> list[Expr]:
+        return [node for node in ordered(self.outputs) if node.op in REDUCTIONS]
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    """That of a loop whose first tensor has `dtype`."""
+    return FLOAT if dtype in NARROW else dtype
+
+
+def largest_magnitude(x: Tensor) -> Tensor:
+    """What `peak` means. Reading a large tensor twice is cheaper than allocating its magnitudes."""
+    x = x.detach()
+    return torch.maximum(x.amax(), -x.amin()) if x.numel() else x.new_zeros(())
 
 
 def _maximum(a: Expr, b: Expr) -> Expr:
@@ -101,7 +116,7 @@ def row_major_strides(shape: Sequence[int]) -> list[int]:
 
 def memory_order(lead: Tensor) -> list[int]:
     """The axes of more than one element, fastest first, as `empty_like(lead)` lays them out."""
-    strides = lead.stride() if lead.is_contiguous() else torch.empty_like(lead).stride()
+    strides = lead.stride() if lead.is_contiguous() else torch.empty_like(lead, device="meta").stride()
     return sorted((axis for axis, size in enumerate(lead.shape) if size > 1), key=strides.__getitem__)
 
 

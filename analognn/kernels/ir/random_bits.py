@@ -24,6 +24,20 @@ _BELOW = (1.0, 243.559697, 4733.54028, 97596.0972, 428257.46, 6215205.53)
 _SQRT_HALF_BITS = 0x3F3504F3
 
 
+class GraphKey(int):
+    """A key inside a CUDA graph. Its halves are combined by XOR with the two int32 in `fresh`, a tensor on the GPU."""
+
+    fresh: Tensor
+
+    def __new__(cls, key: int, fresh: Tensor) -> GraphKey:
+        made = super().__new__(cls, key)
+        made.fresh = fresh
+        return made
+
+    def __deepcopy__(self, memo: object) -> GraphKey:
+        return self
+
+
 def halves(key: int) -> tuple[int, int]:
     """A key as two signed 32-bit integers."""
     return (key & 0xFFFFFFFF ^ 0x80000000) - 0x80000000, (key >> 32 & 0xFFFFFFFF ^ 0x80000000) - 0x80000000

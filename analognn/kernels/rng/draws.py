@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import has_torch_function
 
-from analognn._torch_private import is_plain_eager, outside_compiler
+from analognn._torch_private import is_plain_eager, is_watched_by_a_mode, outside_compiler
 from analognn.kernels.backends.kernel import Kernel, kernel_for
 from analognn.kernels.context import backend_for
 from analognn.kernels.ir.expr import FLOAT, leaf
 from analognn.kernels.ir.loop import MAX_ELEMENTS, Loop
-from analognn.kernels.ir.random_bits import DISTRIBUTIONS, halves, random_bits
+from analognn.kernels.ir.random_bits import DISTRIBUTIONS, GraphKey, halves, random_bits
 from analognn.kernels.rng.keys import checked_key, derive, next_key
 
 Device = torch.device | str | None
@@ -80,7 +80,7 @@ def draw(kind: str, shape: Sequence[int], key: int, dtype: torch.dtype, device: 
     """The noise that a fused loop draws from `key`."""
     out = torch.empty(shape, dtype=torch.float32, device=device)
     backend = backend_for(out.device)
-    fusible = backend != "torch" and is_plain_eager() and not has_torch_function((out,))
+    fusible = backend != "torch" and is_plain_eager() and not is_watched_by_a_mode()
     if not (fusible and 0 < out.numel() <= MAX_ELEMENTS and _kernel(kind, backend).run([out], (), (key,))):
         out = _with_torch(kind, out, key)
     if kind == "uniform" and dtype.itemsize < 4:
@@ -97,7 +97,10 @@ def _with_torch(kind: str, like: Tensor, key: int) -> Tensor:
     parts = []
     for start in range(0, max(like.numel(), 1), MAX_ELEMENTS):  # each stretch that an int32 can count has its own key
         index = torch.arange(min(like.numel() - start, MAX_ELEMENTS), dtype=torch.int32, device=like.device)
-        parts.append(DISTRIBUTIONS[kind](random_bits(index, *halves(derive(key, start) if start else key))))
+        words: Sequence[Any] = halves(derive(key, start) if start else key)
+        if isinstance(key, GraphKey) and key.fresh.device == like.device:
+            words = [fresh ^ word for fresh, word in zip(key.fresh, words, strict=True)]
+        parts.append(DISTRIBUTIONS[kind](random_bits(index, *words)))
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(like.shape)
 
 

@@ -9,8 +9,10 @@ from contextlib import contextmanager
 
 import torch
 
-from analognn._torch_private import outside_compiler
+from analognn._torch_private import in_backward, outside_compiler
+from analognn.kernels import context
 from analognn.kernels.context import local
+from analognn.kernels.ir.random_bits import GraphKey
 
 _MASK = 2**64 - 1
 
@@ -35,7 +37,8 @@ def derive(key: int, stream: int) -> int:
     z = (z ^ z >> 32) + stream * 0x9E3779B97F4A7C15 & _MASK
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     z = (z ^ z >> 27) * 0x94D049BB133111EB & _MASK
-    return (z ^ z >> 31) >> 1
+    z = (z ^ z >> 31) >> 1
+    return GraphKey(z, key.fresh) if type(key) is GraphKey else z
 
 
 def stream_id(name: str) -> int:
@@ -55,7 +58,7 @@ def stream_id(name: str) -> int:
 
 def checked_key(key: int) -> int:
     try:
-        return operator.index(key)
+        return key if type(key) is GraphKey else operator.index(key)
     except TypeError:
         raise TypeError(f"A noise key must be an integer, not {key!r}. Pass one such as 7, or next_key().") from None
 
@@ -107,9 +110,26 @@ def scope_from(position: ScopePosition) -> Iterator[None]:
         local.scope = outer
 
 
+def drawn_key() -> int:
+    """From torch's CPU generator. In a CUDA graph, the GPU's adds a part that each replay draws again."""
+    key = int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+    if not context.is_capturing():
+        return key
+    if in_backward():
+        raise RuntimeError(
+            "Noise that is drawn in a backward pass, as under activation checkpointing, cannot be captured in a CUDA "
+            "graph: a replay would not repeat the forward pass's. Turn checkpointing off, or do not capture."
+        )
+    return GraphKey(key, _fresh_words())
+
+
+def _fresh_words() -> torch.Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device="cuda")
+
+
 def take_key(scope: list[int] | None) -> int:
     if scope is None:
-        return int(torch.empty((), dtype=torch.int64, device="cpu").random_())
+        return drawn_key()
     scope[1] += 1
     return derive(scope[0], scope[1] - 1)
 

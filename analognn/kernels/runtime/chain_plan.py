@@ -11,7 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from analognn._torch_private import outside_compiler
 from analognn.kernels.guards import Guard, compiled
-from analognn.kernels.runtime.fused_group import group
+from analognn.kernels.runtime.fused_group import FusedGroup, group
 from analognn.kernels.runtime.members import Item, names_taken
 from analognn.kernels.runtime.unfused import ChainCall
 
@@ -26,6 +26,10 @@ class ChainPlan:
         self.items, self.guards = items, guards
         self.holds = compiled(guards)
         self.steps = group(items, lambda member: False)
+        if len(self.steps) == 1 and isinstance(only := self.steps[0], FusedGroup):
+            only.takes_half_types = not only.members[
+                0
+            ].needs_input  # between kernels, and for `operands`, it is float32
         self.names = names_taken(items)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, empty_like, is_grad_enabled, uint8
 
 from analognn._torch_private import direct_apply, is_plain_eager, lookalike_check
 from analognn.kernels.backends.kernel import is_plain
-from analognn.kernels.ir.loop import Launch
+from analognn.kernels.ir.loop import Launch, working_type
 from analognn.kernels.runtime import reference
 from analognn.kernels.runtime.fused_op import FusedOp
 
@@ -24,14 +24,18 @@ class FusedCall:
     def __init__(self, op: FusedOp, numbers: Sequence[float], tensors: Sequence[Tensor]) -> None:
         self.op, self.numbers = op, numbers
         self._shapes = [tensor.shape for tensor in tensors]
-        self._sums = [None if self._shapes[slot] == self._shapes[0] else self._shapes[slot] for slot in op.targets]
+        # Each gradient's dtype, and its shape if it is a sum. That is never in a half type, and autograd converts it.
+        self._results = [
+            (tensor.dtype, None) if tensor.shape == tensors[0].shape else (op.backward.dtype, tensor.shape)
+            for tensor in map(tensors.__getitem__, op.targets)
+        ]
         self._forward: Launch | None = None
         self._backward: tuple[Callable[..., bool], Launch] | None = None
         # What makes the output, where that needs no Function.
         self._allocate: Callable[[Tensor], Tensor] | None = None
         if not op.differentiable:
             self._allocate = empty_like
-        elif op.identity and tensors[0].numel() <= _COPY_ELEMENTS:
+        elif op.identity and tensors[0].is_cpu and tensors[0].numel() <= _COPY_ELEMENTS:
             self._allocate = Tensor.clone
 
     @property
@@ -59,9 +63,10 @@ class FusedCall:
         if known is not None and not known[0](*inputs):
             known = None
         if not is_grad_enabled() and (known or (is_plain_eager() and _readable(inputs, grad, op))):
-            outputs = []
-            for shape in self._sums:
-                outputs.append(empty_like(inputs[0], dtype=grad.dtype) if shape is None else grad.new_empty(shape))
+            outputs = [
+                empty_like(inputs[0], dtype=dtype) if shape is None else grad.new_empty(shape, dtype=dtype)
+                for dtype, shape in self._results
+            ]
             if known:
                 known[1](inputs + outputs, self.numbers, keys)
                 return outputs
@@ -76,7 +81,7 @@ def _readable(inputs: list[Tensor], grad: Tensor, op: FusedOp) -> bool:
     """Saved-tensor hooks may have handed back anything."""
     for i, tensor in enumerate(inputs):
         dtype = uint8 if op.masked and i == 0 else op.backward.dtype
-        if not is_plain(tensor) or tensor.dtype is not dtype or tensor.device != grad.device:
+        if not is_plain(tensor) or working_type(tensor.dtype) is not dtype or tensor.device != grad.device:
             return False
     return True
 

@@ -12,7 +12,7 @@ from analognn._torch_private import is_plain_eager
 from analognn.kernels.backends.kernel import is_plain
 from analognn.kernels.context import backend_for, local
 from analognn.kernels.guards import all_hold
-from analognn.kernels.ir.loop import MAX_ELEMENTS
+from analognn.kernels.ir.loop import MAX_ELEMENTS, working_type
 from analognn.kernels.runtime.members import Item, Member, Through, members_of
 from analognn.kernels.runtime.unfused import ChainCall, ChainStep, Detour, Other, Single, named
 from analognn.kernels.runtime.variant import Signature, Unusual, Variant, signature_of
@@ -35,9 +35,11 @@ class FusedGroup:
         self.variants: list[Variant] = []  # the last one used comes first
         self.device: torch.device | None = None  # of the last call
         self.setback = ""  # why that call could not use the kernel
+        self.takes_half_types = False  # whether its kernel may load and store them itself
 
     def run(self, x: Any, call: ChainCall) -> Tensor:
-        x = call.widen(x, self.members[0])
+        is_ready = self.takes_half_types and isinstance(x, Tensor) and x.layout is torch.strided
+        x = x if is_ready else call.widen(x, self.members[0])
         self.setback = ""
         if not local.observers:
             for variant in self.variants:
@@ -53,9 +55,13 @@ class FusedGroup:
         if backend != "torch" and is_plain_eager():
             if local.observers:
                 return self._observed(x, call)
-            if is_plain(x) and x.dtype in (torch.float32, torch.float64) and 0 < x.numel() <= MAX_ELEMENTS:
+            if (
+                is_plain(x)
+                and (dtype := working_type(x.dtype)) in (torch.float32, torch.float64)
+                and 0 < x.numel() <= MAX_ELEMENTS
+            ):
                 operands = [named(member, call.operands_of(member, x)) for member in self.members]
-                variant = self.variant(x.dtype, device, tuple(map(signature_of, operands)))
+                variant = self.variant(dtype, device, tuple(map(signature_of, operands)))
                 if variant.obstacles:
                     steps = self.pieces(variant)
                 elif isinstance(result := variant.launch(x, call, operands), str):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from analognn.kernels.ir.expr import Expr, ordered
-from analognn.kernels.ir.loop import Loop
+from analognn.kernels.ir.loop import Loop, largest_magnitude
 from analognn.kernels.rng.draws import draw
 from analognn.kernels.surrogate import straight_through
 
@@ -20,6 +20,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "not": torch.bitwise_not,
     "shl": torch.bitwise_left_shift,
     "shr": torch.bitwise_right_shift,
+    "peak": largest_magnitude,
     "through": straight_through,
 }
 

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from analognn.kernels.context import local
+from analognn.kernels.ir.expr import NARROW
 from analognn.kernels.rng.draws import Noise
 from analognn.kernels.rng.keys import checked_key
 from analognn.kernels.runtime.members import Member
 from analognn.kernels.runtime.sparse import SPARSE, in_layout_of
 from analognn.kernels.surrogate import straight_through
-
-NARROW = (torch.float16, torch.bfloat16)
 
 
 class ComplexRefused(TypeError):

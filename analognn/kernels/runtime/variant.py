@@ -13,7 +13,7 @@ from analognn.kernels import context
 from analognn.kernels.backends.kernel import is_plain
 from analognn.kernels.context import backend_for, local
 from analognn.kernels.guards import Code, Source, all_hold
-from analognn.kernels.ir.loop import fits
+from analognn.kernels.ir.loop import fits, working_type
 from analognn.kernels.rng.keys import derive, take_key
 from analognn.kernels.runtime.fused_call import FusedCall
 from analognn.kernels.runtime.fused_op import Kind, fused_op_for
@@ -104,10 +104,13 @@ class Variant:
             if trace.draws:
                 key = take_key(call.scope(member))
                 keys += [derive(key, draw) for draw in range(trace.draws)]
-        y = fused_call.run(keys, *(tensor.to(x.dtype) for tensor in given))
+        y = fused_call.run(keys, *(t if self._loads(t) else t.to(self.dtype) for t in given))
         if fused_call.has_launched:
             self._remember(call, given, fused_call)
         return y
+
+    def _loads(self, tensor: Tensor) -> bool:
+        return working_type(tensor.dtype) is self.dtype
 
     def _remember(self, call: ChainCall, given: list[Tensor], fused_call: FusedCall) -> None:
         """A shortcut is written at the second call of a size, since many a setting and shape never comes back."""
@@ -149,9 +152,8 @@ class Variant:
         lines.append(f"    if not ({' and '.join(dict.fromkeys(tests))} and {code.holds(self.guards)}): return None")
         lines.append("except DELETED: return None")
 
-        lines += [
-            f"{t} = {t}.to(t0.dtype)" for t, like in zip(slots, given, strict=True) if like.dtype is not self.dtype
-        ]
+        cast = (t for t, like in zip(slots, given, strict=True) if not self._loads(like))
+        lines += [f"{t} = {t}.to({code.name(self.dtype)})" for t in cast]
         keys = []
         for i, (member, trace) in enumerate(zip(self.members, self.traces, strict=True)):
             if trace.draws:

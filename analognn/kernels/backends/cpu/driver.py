@@ -1,7 +1,7 @@
 """The Numba code that takes a flat loop across tensors of any shape, a block at a time.
 
 Tensors that lie in the loop's order are used in place. Others are gathered into a small buffer, and the gradient of
-a broadcast operand is summed out of one.
+a broadcast operand is summed out of one. Half types are converted on their way into and out of such a buffer.
 """
 
 from __future__ import annotations
@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numba
-from numba import float64, int32, int64, uint8
+from numba import float32, float64, int32, int64, uint8, uint16
 
+from analognn.kernels.backends.cpu.half_types import from_bfloat16, from_float16, to_bfloat16, to_float16
 from analognn.kernels.backends.cpu.intrinsics import (
     accumulate,
     address_of,
     call_body,
     call_for_int,
     divide,
+    helper,
     pointer,
     stack_buffer,
 )
@@ -28,7 +29,10 @@ from analognn.kernels.backends.cpu.layout import (
     BODY,
     COUNT,
     DIRECT,
+    FROM_BFLOAT16,
+    FROM_FLOAT16,
     GATHER,
+    MAX_OWN_THREADS,
     MODE,
     PARTS,
     RANK,
@@ -40,29 +44,51 @@ from analognn.kernels.backends.cpu.layout import (
     TABLE,
     THREAD_COUNT,
     THREAD_NUMBER,
+    TO_FLOAT16,
     TOTALS,
     TOTALS_START,
     WIDTH,
 )
 from analognn.kernels.ir.loop import MAX_TENSORS
 
-helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 _MAX_STREAMS = MAX_TENSORS + 1  # and the index for noise
 
 
 @helper
 def share(count: int, thread_number: int, thread_count: int) -> tuple[int, int]:
-    """This thread's range of `count` things, from the addresses of OpenMP's functions. All of them if those are 0."""
+    """This thread's range of `count` things. All of them if the other two are 0.
+
+    Those are the thread's number and the count of threads, or the addresses of OpenMP's functions that give them.
+    """
     if thread_count == 0:
         return 0, count
-    thread, threads = call_for_int(thread_number), call_for_int(thread_count)
+    thread, threads = thread_number, thread_count
+    if thread_count > MAX_OWN_THREADS:
+        thread, threads = call_for_int(thread_number), call_for_int(thread_count)
     return divide(count * thread, threads)[0], divide(count * (thread + 1), threads)[0]
+
+
+@helper
+def convert(mode: int, buffer: int, address: int, step: int, count: int) -> None:
+    values, words = pointer(buffer, float32), pointer(address, uint16)
+    if mode == FROM_FLOAT16:
+        for i in range(count):
+            values[i] = from_float16(words[i * step])
+    elif mode == FROM_BFLOAT16:
+        for i in range(count):
+            values[i] = from_bfloat16(words[i * step])
+    elif mode == TO_FLOAT16:  # an output lies in the loop's order
+        for i in range(count):
+            words[i] = to_float16(values[i])
+    else:
+        for i in range(count):
+            words[i] = to_bfloat16(values[i])
 
 
 def make_driver(real: Any) -> Callable[[int], None]:
     """The driver for one floating-point type.
 
-    Launched with the addresses of OpenMP's functions, each thread does its share, and a second launch with
+    Launched on several threads, each does its share, and a second launch with
     THREAD_COUNT at -1 adds up the partial sums. With 0 there, one launch does everything.
     """
     width = real.bitwidth // 8
@@ -98,6 +124,9 @@ def make_driver(real: Any) -> Callable[[int], None]:
                         for i in range(run):  # the compiler adds a version for a step of 1
                             values[i] = source[i * step]
                     buffer += run * width
+                elif mode != SUM:
+                    convert(mode, buffer, address + first * 2, step, run)
+                    buffer += run * 4
                 else:
                     totals = pointer(address + first * 8, float64)
                     if step == 0:
@@ -138,7 +167,7 @@ def make_driver(real: Any) -> Callable[[int], None]:
                     addresses[s] = buffers + s * spacing
                     if record[MODE] == DIRECT:
                         addresses[s] = launch[ADDRESSES + s] + start * record[WIDTH]
-                    elif record[MODE] != SUM:
+                    elif record[MODE] < SUM:
                         visit(record, start, count, addresses[s], launch[ADDRESSES + s])
                 call_body(launch[BODY], count, address_of(addresses), arguments)
                 for s in range(streams):
@@ -149,6 +178,8 @@ def make_driver(real: Any) -> Callable[[int], None]:
                             for i in range(record[TOTALS]):
                                 pointer(own, float64)[i] = 0.0
                         visit(record, start, count, addresses[s], own)
+                    elif record[MODE] > SUM:
+                        visit(record, start, count, addresses[s], launch[ADDRESSES + s])
 
         if launch[THREAD_COUNT] <= 0:
             for s in range(streams):

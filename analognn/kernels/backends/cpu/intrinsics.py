@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numba
 from llvmlite import ir
 from numba import boolean, float32, float64, int32, int64, uint8
 from numba.core import cgutils, types
@@ -12,6 +13,7 @@ from numba.extending import intrinsic
 
 __all__ = ["boolean", "float32", "float64", "int32", "int64", "uint8"]
 
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
 _WORD = ir.IntType(64)
 _LLVM = {"abs": "fabs", "round": "rint"} | {op: op for op in ("floor", "ceil", "trunc", "sqrt", "copysign")}
 LIBRARY = ("exp", "exp2", "expm1", "log", "log2", "log1p", "tanh", "erf", "sin", "cos", "pow")  # float64 only

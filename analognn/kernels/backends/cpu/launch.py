@@ -1,44 +1,27 @@
-"""Start a compiled loop, on the threads of torch's own OpenMP pool."""
+"""Start a compiled loop."""
 
 from __future__ import annotations
 
 import ctypes
-import functools
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from analognn._torch_private import native_library_path
-from analognn.kernels import context
 from analognn.kernels.backends.cpu import layout, native
 from analognn.kernels.backends.cpu.render import TYPES, body_source
-from analognn.kernels.ir.loop import Launch, Loop, Prepare
+from analognn.kernels.backends.cpu.threads import Routine
+from analognn.kernels.ir.expr import leaf, substitute
+from analognn.kernels.ir.loop import Launch, Loop, Prepare, largest_magnitude
 
 _address = Tensor.data_ptr
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 # Below this many operations (about 10 microseconds' worth), waking other threads costs more than it saves.
 _PARALLEL_OPERATIONS = 500_000
 _MEMORY_OPERATIONS = 10  # what moving an element costs, in the same unit
 _PARALLEL_PEAKS = 1 << 16  # elements
-
-
-@functools.cache
-def _openmp() -> tuple[Any, int, int] | None:
-    """Torch's entry to a parallel region, and its two functions that tell a thread its share.
-
-    A pool of our own would compete with torch's, whose threads spin while they wait.
-    """
-    try:
-        library = ctypes.CDLL(native_library_path())
-        start, functions = library.GOMP_parallel, (library.omp_get_thread_num, library.omp_get_num_threads)
-    except (OSError, AttributeError):
-        return None
-    start.restype, start.argtypes = None, (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
-    number, count = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
-    return start, number, count
 
 
 def _compiler() -> Any:
@@ -50,35 +33,70 @@ def _compiler() -> Any:
 def row_peaks(dtype: torch.dtype) -> Callable[[Tensor, Tensor, float], None]:
     """A function that writes the largest magnitude of each row of a contiguous tensor, or a least value, to another."""
     real, pack = TYPES[dtype], struct.Struct("6qd").pack
-    address = native.address_of(f"row peaks {real}", lambda: _compiler().compile_row_peaks(real))
-    run = _Entry(address)
+    routine = Routine(native.address_of(f"row peaks {real}", lambda: _compiler().compile_row_peaks(real)))
 
     def launch(x: Tensor, peaks: Tensor, least: float) -> None:
-        arguments = peaks.numel(), x.shape[-1], _address(x), _address(peaks), least
-        large = x.numel() >= _PARALLEL_PEAKS and not context.forked
-        if large and (threads := torch.get_num_threads()) > 1 and (openmp := _openmp()):
-            openmp[0](address, pack(*openmp[1:], *arguments), threads, 0)
-        else:
-            run(pack(0, 0, *arguments))
+        arguments, worth = (
+            (peaks.numel(), x.shape[-1], _address(x), _address(peaks), least),
+            x.numel() / _PARALLEL_PEAKS,
+        )
+        if not (worth >= 1 and routine.run_shared(lambda *share: pack(*share, *arguments), worth)):
+            routine.run(pack(0, 0, *arguments))
 
     return launch
 
 
 def build(loop: Loop) -> Prepare:
+    return _with_reductions(loop) if loop.reductions() else _elementwise(loop)
+
+
+def _with_reductions(loop: Loop) -> Prepare:
+    """One loop makes the sums, and a second, over one element, makes the outputs from them."""
+    inputs, reductions = len(loop.inputs), sorted(loop.reductions(), key=lambda node: node.op != "sum")
+    terms = tuple(node.args[0] for node in reductions if node.op == "sum")
+    peaks = [loop.inputs.index(node.args[0]) for node in reductions[len(terms) :]]
+    scalars = [slot for slot, node in enumerate(loop.inputs) if node in loop.scalars]
+    wholes = {node: leaf("tensor", loop.dtype, inputs + k) for k, node in enumerate(reductions)}
+    known = (*wholes.values(), *(loop.inputs[slot] for slot in scalars))
+    outputs = tuple(substitute(loop.outputs, wholes))
+    prepare_sums = _elementwise(loop._replace(outputs=terms)) if terms else None
+    prepare_rest = _elementwise(loop._replace(inputs=known, outputs=outputs, scalars=frozenset(known)))
+    room = threading.local()
+
+    def operands(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        if not hasattr(room, "sums"):
+            room.sums = [torch.empty((), dtype=loop.dtype, device="cpu") for _ in terms]
+        found = [largest_magnitude(tensors[slot]) for slot in peaks]
+        rest = [*room.sums, *found, *map(tensors.__getitem__, scalars), *tensors[inputs:]]
+        return [*tensors[:inputs], *room.sums], rest
+
+    def prepare(tensors: Sequence[Tensor]) -> Launch:
+        first, second = operands(tensors)
+        add, finish = prepare_sums and prepare_sums(first), prepare_rest(second)
+
+        def launch(tensors: Sequence[Tensor], numbers: Sequence[float], keys: Sequence[int]) -> None:
+            first, second = operands(tensors)
+            if add is not None:
+                add(first, numbers, keys)
+            finish(second, numbers, keys)
+
+        return launch
+
+    return prepare
+
+
+def _elementwise(loop: Loop) -> Prepare:
     real, source = TYPES[loop.dtype], body_source(loop)
-    driver = native.address_of(f"driver {real}", lambda: _compiler().compile_driver(real))
+    driver = Routine(native.address_of(f"driver {real}", lambda: _compiler().compile_driver(real)))
     body = native.address_of(source, lambda: _compiler().compile_body(source))
-    run = _Entry(driver)
+    run = driver.run
     words = layout.ADDRESSES + len(loop.inputs) + len(loop.outputs)
     pack = struct.Struct(f"{words}q{loop.numbers}d{loop.keys}q").pack
-    openmp = _openmp()
     parallel_size = _PARALLEL_OPERATIONS // (len(loop.lowered()[0]) + _MEMORY_OPERATIONS)
 
     def prepare(tensors: Sequence[Tensor]) -> Launch:
         plan = layout.describe(loop, tensors)
-        # All of torch's threads or one: OpenMP ends the threads that a smaller team leaves out.
-        shared = plan.size >= parallel_size and plan.parts > 1 and openmp is not None
-        start, number, count = openmp or (None, 0, 0)
+        worth = plan.size / parallel_size if plan.parts > 1 else 0
 
         def launch(tensors: Sequence[Tensor], numbers: Sequence[float], keys: Sequence[int]) -> None:
             table, scratch = plan.address, plan.scratch
@@ -86,8 +104,7 @@ def build(loop: Loop) -> Prepare:
                 sums = (ctypes.c_double * scratch)()
                 scratch = ctypes.addressof(sums)
             rest = (scratch, *map(_address, tensors), *numbers, *keys)
-            if shared and not context.forked and (threads := torch.get_num_threads()) > 1:
-                start(driver, pack(table, body, number, count, *rest), threads, 0)  # type: ignore[misc]
+            if worth >= 1 and driver.run_shared(lambda *share: pack(table, body, *share, *rest), worth):
                 if scratch:
                     run(pack(table, body, 0, -1, *rest))
             else:

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from analognn.kernels.ir.loop import Loop, broadcast_strides, memory_order, row_major_strides
@@ -17,10 +18,13 @@ BLOCK = 1024  # elements that a loop handles at a time, so that its buffers stay
 SIZE, PARTS, STREAMS, RECORDS = range(4)
 # A record starts with these, and then a size and a stride for each axis, fastest first. It has at least two axes.
 MODE, WIDTH, TOTALS, TOTALS_START, RANK, AXES = range(6)
-DIRECT, GATHER, COUNT, SUM = range(4)
+# The driver fills a buffer for the modes from GATHER to FROM_BFLOAT16, and empties one for those after them.
+DIRECT, GATHER, COUNT, FROM_FLOAT16, FROM_BFLOAT16, SUM, TO_FLOAT16, TO_BFLOAT16 = range(8)
+_HALF_MODES = {torch.float16: (FROM_FLOAT16, TO_FLOAT16), torch.bfloat16: (FROM_BFLOAT16, TO_BFLOAT16)}
 # A launch starts with these, and then each tensor's address, the numbers and the keys.
 TABLE, BODY, THREAD_NUMBER, THREAD_COUNT, SCRATCH, ADDRESSES = range(6)
 
+MAX_OWN_THREADS = 256  # up to here, the word THREAD_COUNT is the count itself, and no address
 _MAX_PARTS = 32
 
 
@@ -38,7 +42,9 @@ def describe(loop: Loop, tensors: Sequence[Tensor]) -> StreamTable:
     streams = []
     for i, tensor in enumerate(tensors):
         axes = _merged(shape, broadcast_strides(tensor, shape), order)
-        if i < len(loop.inputs) and loop.inputs[i] in loop.scalars:
+        if tensor.dtype in _HALF_MODES and (i < len(loop.inputs) or tensor.numel() == size):
+            streams.append((_HALF_MODES[tensor.dtype][i >= len(loop.inputs)], 2, 0, axes))
+        elif i < len(loop.inputs) and loop.inputs[i] in loop.scalars:
             streams.append((DIRECT, 0, 0, axes))
         elif tensor.numel() == size and axes[0] == [size, 1]:
             streams.append((DIRECT, tensor.element_size(), 0, axes))

@@ -1,0 +1,1 @@
+"""`analognn check`: whether this machine computes what the reference does, and how fast."""

@@ -1,0 +1,112 @@
+"""Values that the layers of a network need on the host, fetched from a GPU together.
+
+In evaluation, each layer on a programmed chip asks whether its weights are still those that it holds. Each answer
+would make the host wait for all the work that it has sent. So at a call's first question, all the questions of the
+last call are put again at once. Such an answer is used if nothing has written to its tensors since they were last
+asked about. Any other question is put when it arises.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from analognn._torch_private import is_plain_eager, memory, version
+from analognn.graph.chip import current_host
+from analognn.kernels.backends.kernel import is_plain
+from analognn.kernels.reductions import bits_of, same_bits
+
+
+class _Place(NamedTuple):
+    """A tensor that is not kept alive."""
+
+    memory: weakref.ref[UntypedStorage]
+    size: int  # in bytes, which sharding changes
+    dtype: torch.dtype
+    layout: tuple[Any, ...]
+    version: int
+
+    @classmethod
+    def of(cls, x: Tensor) -> _Place:
+        storage, layout = x.untyped_storage(), (x.storage_offset(), x.shape, x.stride())
+        return cls(weakref.ref(storage), storage.nbytes(), x.dtype, layout, version(x))
+
+    def tensor(self) -> Tensor | None:
+        if (storage := self.memory()) is None or storage.nbytes() != self.size:
+            return None
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.layout)
+
+
+Question = tuple[Callable[..., Tensor], tuple[_Place, ...]]
+
+
+class HostReads:
+    """The questions of one network."""
+
+    def __init__(self) -> None:
+        self._asked: dict[Question, None] = {}
+
+    def ask(self, kept: dict[object, Any], function: Callable[..., Tensor], *tensors: Tensor) -> list[Any]:
+        """`function(*tensors)`, which is one-dimensional, as a list. `kept` belongs to the call."""
+        if (answers := kept.get(self)) is None:
+            answers = kept[self] = self._answer_all()
+        question = function, tuple(map(_Place.of, tensors))
+        self._asked[question] = None
+        return answers[question] if question in answers else function(*tensors).tolist()
+
+    def note_write(self, kept: dict[object, Any], tensor: Tensor) -> None:
+        """The model's own code writes to `tensor`. If that came from `.data`, no version has counted it."""
+        written = memory(tensor)
+        places = (place for _, places in kept.get(self, ()) for place in places)
+        if any((storage := place.memory()) is not None and storage.data_ptr() == written for place in places):
+            kept[self] = {}
+
+    def _answer_all(self) -> dict[Question, list[Any]]:
+        asked, self._asked = self._asked, {}
+        groups: dict[object, dict[Question, Tensor]] = defaultdict(dict)
+        for function, places in asked:
+            tensors = [place.tensor() for place in places]
+            if not any(tensor is None for tensor in tensors):
+                result = function(*tensors)
+                groups[result.device, result.dtype][function, places] = result
+        answers: dict[Question, list[Any]] = {}
+        for results in groups.values():
+            values = iter(torch.cat(list(results.values())).tolist())
+            answers |= {question: [next(values) for _ in range(len(one))] for question, one in results.items()}
+        return answers
+
+
+def makes_the_host_wait(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
+
+
+def _can_ask(*tensors: Tensor) -> bool:
+    if not makes_the_host_wait(tensors[0]) or current_host.get() is None:
+        return False
+    return is_plain_eager() and all(is_plain(tensor) and not tensor.is_conj() for tensor in tensors)
+
+
+def values_of(tensor: Tensor) -> list[Any]:
+    """The elements of a small tensor."""
+    host = current_host.get()
+    return host.read(Tensor.flatten, tensor.detach()) if host and _can_ask(tensor) else tensor.flatten().tolist()
+
+
+def is_unchanged(copy: Tensor, tensor: Tensor) -> bool:
+    """`same_bits`, for a lasting copy that is dropped if the answer is no."""
+    host, are_alike = (
+        current_host.get(),
+        (copy.shape, copy.dtype, copy.device) == (tensor.shape, tensor.dtype, tensor.device),
+    )
+    return (
+        host.read(_same, copy, tensor)[0] if host and are_alike and _can_ask(copy, tensor) else same_bits(copy, tensor)
+    )
+
+
+def _same(a: Tensor, b: Tensor) -> Tensor:
+    return (bits_of(a) == bits_of(b)).all().view(1)
