@@ -18,7 +18,7 @@ test: .venv/installed-dev
 
 # The tests, with the lowest version of every dependency. It downloads that torch.
 test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist loadfile -W ignore::DeprecationWarning -W ignore::FutureWarning $(ARGS)
 
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest
