@@ -17,8 +17,9 @@ test: .venv/installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The tests, with the lowest version of every dependency. It downloads that torch.
+OLD_WARNINGS := -W ignore::DeprecationWarning -W ignore::FutureWarning -W ignore::ImportWarning
 test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist loadfile -W ignore::DeprecationWarning -W ignore::FutureWarning $(ARGS)
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist loadfile $(OLD_WARNINGS) $(ARGS)
 
 .venv-oldest/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-oldest

@@ -333,7 +333,7 @@ def after_this_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def scale_of(scaler: Any) -> torch.Tensor:
+def scale_of(scaler: Any) -> torch.Tensor | None:
     """That of a `GradScaler` which has scaled something. Its `get_scale` would wait for the GPU."""
     return scaler._scale
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
@@ -61,7 +62,8 @@ def _read(path: Path, label: str) -> Any:
     if path.is_dir():
         return checkpoint.load(file).network
     try:
-        found = torch.load(file, map_location="cpu", weights_only=True)
+        is_pickle = file.suffix != ".safetensors"
+        found = torch.load(file, map_location="cpu", weights_only=True) if is_pickle else load_file(file)
     except PermissionError:
         raise
     except Exception as error:  # a damaged pickle can raise nearly anything

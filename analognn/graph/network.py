@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -84,7 +85,8 @@ class Network(nn.Module):
                 "A Network cannot be traced or exported, as its noise would freeze. Export net.source for the "
                 "digital model, or use ann.write_tensorboard(net, log_dir) to see the graph."
             )
-        if torch.compiler.is_compiling():
+        # The compiler may skip this frame and still enter those below it, so that it is loaded is all that counts.
+        if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
             return _run_uncompiled(self, args, kwargs)
         return self._planner.run(args, kwargs, self._engine)
 
@@ -300,6 +302,11 @@ class Network(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         own, planner = f"{prefix}{PREFIX}.", self._planner
         given = {key.removeprefix(own): value for key, value in state.items() if key.startswith(own)}
+        if planner.current_index() and planner.sharding is not None:
+            # Torch hands the other ranks only parameters and buffers, which a chip's seed and age are not.
+            plain = {key: value for key, value in given.items() if type(value) is Tensor}
+            given = planner.sharding.from_first_rank(plain) | given
+            state.update({own + key: value for key, value in given.items()})
         with planner.lock:
             initial, absent = fit_checkpoint(planner.edit_list, planner.current_index(), given)
         tree = self._children.tree
@@ -334,6 +341,10 @@ class Network(nn.Module):
 
     def _with_edits(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
         return with_edits(self._planner, function, name, self._viewed)
+
+    def _call_part(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For FSDP to wrap, as it does `forward`."""
+        return function(*args, **kwargs)
 
     def _viewed(self, value: Any) -> Any:
         return view_of(self, value) if self._planner.edit_list.edits else value

@@ -16,6 +16,7 @@ from analognn.graph.engines.planner import Planner
 from analognn.graph.errors import GraphError
 from analognn.graph.model.index import ModelIndex
 from analognn.graph.model.pytree import TENSOR, flatten
+from analognn.graph.model.sharding import through_root
 from analognn.graph.model.weight_swap import HeldTensor
 from analognn.graph.recording.provenance import DATA
 from analognn.graph.runtime.run_state import RunState, draw_key
@@ -31,7 +32,7 @@ def with_edits(
     def edited(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         own_code = planner.own_code()
         planner.follow_training_flags()
-        editor, owner = _Method(own_code, name), getattr(function, "__self__", None)
+        editor, owner = _Method(own_code, name, planner), getattr(function, "__self__", None)
         with editor.editing():
             if name == "forward" and id(owner) in planner.index.paths:  # it was looked up before it led to the editor
                 return editor.on_call(owner, function, args, kwargs)  # type: ignore[arg-type]
@@ -65,9 +66,9 @@ def _is_called_by(index: ModelIndex) -> bool:
 class _Method(WholeEditor):
     """Each call that the method makes of the whole model is one call of the network, with a key of its own."""
 
-    def __init__(self, own_code: OwnCode, name: str) -> None:
+    def __init__(self, own_code: OwnCode, name: str, planner: Planner) -> None:
         super().__init__(own_code, RunState(None, TENSOR), None)
-        self._name, self._has_begun = name, False
+        self._name, self._has_begun, self._planner = name, False, planner
         self._spliced = {
             held: edit
             for edit in self.context.edit_list.of(Splice)
@@ -94,6 +95,22 @@ class _Method(WholeEditor):
     def on_call(self, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self.paused or self.frame is not TOP:
             return super().on_call(module, proceed, args, kwargs)
+        if (sharding := self._planner.sharding) is None:
+            return self._call(module, proceed, args, kwargs)
+
+        def resumed(*args: Any, **kwargs: Any) -> Any:
+            self.paused = False
+            try:
+                with self:
+                    return self._call(module, proceed, args, kwargs)
+            finally:
+                self.paused = True
+
+        with self.pause():
+            call = functools.partial(through_root, self._planner.network(), resumed, args, kwargs)
+            return sharding.run(call, self.context.edit_list)
+
+    def _call(self, module: nn.Module, proceed: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self._has_begun or module is self.index.model:
             self._begin()
         for tensor in flatten((args, kwargs))[0]:

@@ -41,7 +41,7 @@ class Array(nn.Module):
         product, dim = tiles.product, tiles.product.channel_dim
         if x is None or dim == -1:
             result = _side_by_side([_rows(grad) for grad in grads], matrix, tiles)
-            return result if grads[0].ndim == 2 else result.reshape(*grads[0].shape[:-1], -1)
+            return result if grads[0].ndim == 2 else result.reshape(*grads[0].shape[:-1], result.shape[1])
         if len(grads) == 1:
             return _convolution_gradients(product, grads[0], x, matrix, of_matrix=False)[0]
         grouped = (*x.shape[:dim], product.groups, -1, *x.shape[dim + 1 :])
@@ -124,6 +124,9 @@ class _AnalogProduct(torch.autograd.Function):
         ctx.save_for_backward(
             x if wants_matrix or len(tiles.product.shape) > 2 else None, held, matrix if wants_x else None
         )
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            # Torch 2.8 would keep their casts, which have no gradient in here, for the model's other uses of them.
+            x, held, bias = x.detach(), held.detach(), None if bias is None else bias.detach()
         if x.ndim > 2 and not x.is_contiguous():  # torch then picks its way to multiply, and so to round, by this flag
             held = held.detach().requires_grad_(matrix.requires_grad)
         return tuple(array.forward(x, held, tiles, bias))

@@ -49,8 +49,6 @@ class ForwardRule(nn.Module):
         tensor([[0.7616, 0.7616]])
     """
 
-    is_linear = True
-
     def forward(self, grad: Tensor | tuple[Tensor, ...], call: graph.Call) -> Any:
         return call.run(*(grad if isinstance(grad, tuple) else (grad,)))
 

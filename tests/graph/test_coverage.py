@@ -94,7 +94,13 @@ def picked_one_by_one(self, x):
     return y
 
 
+def needs_grouped_products():
+    if not hasattr(F, "grouped_mm"):
+        pytest.skip("this torch has no grouped product on the CPU")
+
+
 def grouped(self, x):
+    needs_grouped_products()
     choice, order = (x.argmax(1) % 3).sort()
     ends = choice.bincount(minlength=3).cumsum(0).int()
     return F.grouped_mm(x[order], self.stack.transpose(1, 2), offs=ends)[order.argsort()]
@@ -151,6 +157,8 @@ def mixtral(way):
 
 @pytest.mark.parametrize("way", ["eager", "grouped_mm", "batched_mm"])
 def test_mixtrals_experts_are_on_the_chip_and_are_counted(way):
+    if way == "grouped_mm":
+        needs_grouped_products()
     model, tokens = mixtral(way), torch.arange(16).view(2, 8)
     net = ann.convert(model, Doubling(), tokens, only="*.experts", strict=True)
     names = [name for name, _ in model.named_parameters() if ".experts." in name]

@@ -64,7 +64,8 @@ def test_any_convolution_has_torchs_gradients_in_any_tiles(data):
 @layers
 def test_every_chip_and_layer_kind_goes_through_the_node(kind, chip):
     net, _, x = both(kind, chip)
-    pending, names = [net(x).grad_fn], []
+    y = net(x)  # older versions of torch forget a node's name with its tensor
+    pending, names = [y.grad_fn], []
     while pending:
         names.append((node := pending.pop()).name())
         pending += [other for other, _ in node.next_functions if other is not None]
@@ -74,6 +75,7 @@ def test_every_chip_and_layer_kind_goes_through_the_node(kind, chip):
 
 @chips
 @layers
+@pytest.mark.filterwarnings("ignore:.torch.jit.script. is deprecated")
 def test_second_batched_and_forward_derivatives_are_torchs(kind, chip):
     net, layer, x = both(kind, chip)
     wrt, results = [x, *layer.parameters()], []
@@ -85,6 +87,7 @@ def test_second_batched_and_forward_derivatives_are_torchs(kind, chip):
         first = torch.autograd.grad(y.sin().sum(), wrt, create_graph=True)
         second = torch.autograd.grad(sum(grad.square().sum() for grad in first), wrt)
         results.append((batched, second, torch.func.vjp(function, x.detach())[1](seeds[0])))
+        results[-1] += (torch.func.jvp(function, (x.detach(),), (tangent,)),)
         results[-1] += (torch.func.vmap(function)(torch.stack([x, tangent]).detach()),)
     assert_close(*results)
 
@@ -126,3 +129,8 @@ def test_complex_weights_have_torchs_gradients():
     for function in ann.convert(layer, SignalChain.ideal(), x), twin:
         function(x).abs().sum().backward()
     assert_close(layer.weight.grad, twin.weight.grad)
+
+
+def test_an_empty_batch_of_sequences_has_a_gradient():
+    net, _, x = both("linear", TILED)
+    assert torch.autograd.grad(net(x[:0]).sum(), x)[0].count_nonzero() == 0

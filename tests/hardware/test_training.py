@@ -55,6 +55,7 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.filterwarnings("ignore:Converting a tensor with requires_grad")  # LBFGS does that in torch 2.8
 def test_a_step_of_any_optimiser_clips_the_weights(name, backend, engine):
     layer, x = outlying(nn.Linear(30, 10)), torch.randn(8, 30)
     twin, optimizer = copy.deepcopy(layer), OPTIMIZERS[name](layer.parameters())

@@ -60,6 +60,7 @@ def for_hopper(monkeypatch, tmp_path):
     """Runs a function in the interpreter, and gives its result and what each of its launches compiles to for sm_90."""
     from analognn.kernels.backends.cuda import launch
 
+    pytest.importorskip("triton", "3.6", reason="an older interpreter leaves the compiler of its process unusable")
     jitted, start, compilers, started = launch.jitted, launch.start, {}, []
 
     def noting(loop, access, interpreted):

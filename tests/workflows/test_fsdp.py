@@ -8,7 +8,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
@@ -44,18 +49,22 @@ class Model(nn.Module):
             x = checkpoint(block, x, use_reentrant=False) if self.recompute else block(x)
         return x @ self.head.T
 
+    def scores(self, x):
+        return self(x)
+
 
 def batch(seed=0, dtype=torch.float64):
     return (1 + seed) * torch.randn(4, 3, 6, dtype=dtype, generator=torch.Generator().manual_seed(seed))
 
 
-def build(chip="crossbar", recompute=False, dtype=torch.float64):
+def build(chip="crossbar", recompute=False, dtype=torch.float64, between=True):
     """In float64, so that the order of a sum does not move a converter's level."""
     torch.manual_seed(0)
     net = ann.convert(Model(recompute).to(dtype), CHIPS[chip], batch(dtype=dtype))
     net.splice(ann.param("blocks.*.fc.weight"), ann.nn.GaussianNoise(0.05))
     net.splice(ann.after("blocks.0"), ann.precision.Quantize(6, nn.Parameter(torch.tensor(2.0, dtype=dtype))))
-    net.splice(ann.between("blocks.0", "blocks.1.attention"), ann.nn.GaussianNoise(0.05))
+    if between:
+        net.splice(ann.between("blocks.0", "blocks.1.attention"), ann.nn.GaussianNoise(0.05))
     return net
 
 
@@ -74,13 +83,13 @@ def shard(net, units="blocks and network", **options):
     return wrapped
 
 
-def train(module, x, steps=3, optimizer=None):
+def train(module, x, steps=3, optimizer=None, call=None):
     optimizer = optimizer or torch.optim.Adam(module.parameters(), 0.02, eps=1e-4, foreach=True)
     for step in range(steps):
         optimizer.zero_grad()
         for part in range(2):
             with ann.noise_key(2 * step + part):
-                loss = module(x).square().mean()
+                loss = (call or module)(x).square().mean()
             loss.backward()
         torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0, foreach=bool(step % 2))
         optimizer.step()
@@ -179,12 +188,56 @@ def what_cannot_work_is_refused(rank, folder):
     ]:
         with pytest.raises(ann.GraphError, match=words):
             attempt()
+    with pytest.raises(ann.GraphError, match="meta device"):
+        shard(ann.convert(Model(False).to("meta"), Crossbar(), batch(dtype=torch.float32).to("meta")))
     grid = init_device_mesh("cpu", (1, 2), mesh_dim_names=("data", "tensor"))
     for with_fsdp in False, True:
         net = build()
         parallelize_module(net.source.blocks[0].fc, grid["tensor"], ColwiseParallel())
         with pytest.raises(ann.GraphError, match=r"blocks\.0\.fc\.weight.*tensor parallelism"):
             (shard(net, mesh=grid["data"]) if with_fsdp else net)(batch())
+
+
+def a_method_trains_like_a_call(rank, _, units):
+    called, method = (shard(build(between=False), units) for _ in range(2))
+    train(called, batch(rank))
+    train(method, batch(rank), call=method.scores)
+    assert_close(whole_state(method), whole_state(called))
+    with torch.inference_mode(), ann.noise_key(9):
+        y = method.eval().scores(batch())
+    assert_close(y, evaluated(called, batch()))
+
+
+def a_result_that_hides_its_tensors_trains(rank, _):
+    plain, net = build(), build()
+    for one in plain, net:
+        one.source.register_forward_hook(lambda module, args, y: torch.distributions.Normal(y, 1.0))
+    for unit in *net.source.blocks, net.source.start:
+        fully_shard(unit, reshard_after_forward=False)
+    for one in plain, net:
+        calibrate(one, [batch()])
+        with ann.noise_key(1):
+            one(batch()).mean.square().mean().backward()
+    assert_close(
+        *([p.grad.full_tensor() if one is net else p.grad for p in one.analog.parameters()] for one in (net, plain))
+    )
+
+
+def the_ranks_take_the_first_ones_edits_and_checkpoint(rank, _):
+    def edited(seed):
+        net = build()
+        torch.manual_seed(seed)
+        net.splice(ann.after("blocks.1"), ann.nn.FixedMismatch(0.1, axis=-1), nn.Linear(8, 8).double())
+        return net
+
+    plain, net = edited(0), shard(edited(rank))
+    assert_close(evaluated(net, batch()), evaluated(plain, batch()))
+    ann.hardware.program(plain, seed=4)
+    ann.hardware.drift(plain, 1e7)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    net.reshard()
+    set_model_state_dict(net, {} if rank else plain.state_dict(), options=options)
+    assert_close(evaluated(net, batch()), evaluated(plain, batch()))
 
 
 def the_example_learns_and_resumes(rank, folder):
@@ -203,6 +256,12 @@ CASES = {
     "checkpoint": a_distributed_checkpoint_resumes,
     "checkpoint, bfloat16": partial(a_distributed_checkpoint_resumes, mp_policy=MixedPrecisionPolicy(torch.bfloat16)),
     "example": the_example_learns_and_resumes,
+    **{
+        f"method, {units}": partial(a_method_trains_like_a_call, units=units)
+        for units in ("blocks and network", UNITS[0])
+    },
+    "hidden result": a_result_that_hides_its_tensors_trains,
+    "first rank": the_ranks_take_the_first_ones_edits_and_checkpoint,
     "edits": the_summary_and_later_edits_work,
     "refusals": what_cannot_work_is_refused,
 }

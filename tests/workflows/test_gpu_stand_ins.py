@@ -206,6 +206,9 @@ CHANGES = {
     "in place": lambda net: net.source[1].weight.detach().mul_(2),
     "through data": lambda net: net.source[1].weight.data.mul_(2),
     "other memory": lambda net: setattr(net.source[1].weight, "data", 2 * net.source[1].weight.data),
+    "as a result": lambda net: net.source[1].register_forward_pre_hook(
+        lambda m, _: torch.mul(m.weight.data, 2, out=m.weight.data).numel() and None
+    ),
     "range": lambda net: ann.hardware.calibrate(net, [X / 4]),
     "within the call": lambda net: net.source[1].register_forward_pre_hook(
         lambda m, _: m.weight.detach().mul_(2).numel() and None

@@ -31,6 +31,10 @@ EDITS = {
     "parameter": recorded(lambda net: net.splice(ann.grad(ann.param("0.weight")), ann.nn.GaussianNoise(0.01))),
     "route": recorded(lambda net: net.route(ann.after("1"), ann.after("0"), converter())),
     "rule": recorded(lambda net: net.set_backward("1", lambda grad, call: 0.01 * grad.sign())),
+    "forward rule": recorded(lambda net: net.set_backward("1", ann.nn.ForwardRule())),
+    "identity rule": recorded(lambda net: net.set_backward("1", ann.nn.IdentityRule())),
+    "surrogate rule": recorded(lambda net: net.set_backward("1", ann.nn.SurrogateRule(nn.Sigmoid()))),
+    "feedback": recorded(lambda net: net.set_backward("2", ann.nn.FeedbackAlignment())),
     "range": on_chip(None),
     "sums": on_chip(ann.grad(ann.on_chip("0", "sums"))),
 }
@@ -88,3 +92,12 @@ def test_in_float16_a_splice_sees_the_true_gradient_and_a_rule_is_warned_of():
     torch.testing.assert_close(*found, rtol=0.02, atol=1e-4)
     with torch.autocast("cpu", torch.float16), pytest.warns(UserWarning, match="GradScaler.*is_linear"):
         gradients(build("rule"), torch.amp.GradScaler("cpu", 256.0))
+
+
+def test_a_subclass_with_a_scale_of_its_own_is_seen_too():
+    from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+    net, plain = build("activation"), build("activation")
+    ShardedGradScaler("cpu", init_scale=1024.0).scale(net(X).square().mean()).backward()
+    plain(X).square().mean().backward()
+    torch.testing.assert_close(net.source[0].weight.grad / 1024, plain.source[0].weight.grad)

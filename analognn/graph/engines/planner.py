@@ -34,7 +34,7 @@ from analognn.graph.model.pytree import Spec, carries_code, flatten, unflatten
 from analognn.graph.model.reachable import fingerprint
 from analognn.graph.model.reads import Obstacle
 from analognn.graph.model.rng_state import cpu_generator
-from analognn.graph.model.sharding import Sharding, is_sharded, needs_whole_model
+from analognn.graph.model.sharding import Sharding, added_modules, is_sharded, needs_whole_model
 from analognn.graph.model.torch_modes import TorchModes, outside_inference_mode
 from analognn.graph.recording.example_call import ExampleCall
 from analognn.graph.recording.op_mode import ProductFinder
@@ -141,7 +141,7 @@ class Planner:
             self._replicated = None
         if self.sharding is not None and self._replicated != self.edit_list.size():
             self._replicated = self.edit_list.size()
-            self.sharding.replicate(_added_modules(self.edit_list))
+            self.sharding.replicate(added_modules(self.edit_list))
 
     def follow_model(self) -> None:
         """Catch up with changes to the model's structure, unless another thread is using it."""
@@ -356,7 +356,7 @@ class Planner:
         call = partial(own_code.run, RunState(draw_key(own_code.is_noisy()), spec), engine, args, kwargs)
         if self.sharding is not None and engine != "static":
             raise GraphError('The stepwise engine cannot run a sharded model. Set net.engine = "static".')
-        result = call() if self.sharding is None else self.sharding.run(call, partial(_added_modules, self.edit_list))
+        result = call() if self.sharding is None else self.sharding.run(call, self.edit_list)
         if self.edit_list.size() != size:
             self._warn_of_late_parameters(known)
         return result
@@ -388,10 +388,6 @@ class Planner:
                 f"{quoted(keys)} ran for the first time, and the edits there added trainable parameters. An optimiser "
                 "made before now does not have them: make it after a call that takes this path."
             )
-
-
-def _added_modules(edit_list: EditList) -> list[nn.Module]:
-    return [module for _, _, added in edit_list.added() for module in added.module.modules()]
 
 
 def _strides(x: Tensor) -> tuple[int, ...] | None:

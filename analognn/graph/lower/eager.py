@@ -127,8 +127,9 @@ class EagerEditor(ProductFinder):
         tensors, spec = flatten((args, kwargs))
         if tensors and torch.is_inference_mode_enabled() and op_tables.writes_first(func, kwargs):
             self.writes.append(memory(tensors[0]))
-        if tensors and self.context.readings in self.run.kept and op_tables.writes_first(func, kwargs):
-            self.context.readings.note_write(self.run.kept, tensors[0])
+        if self.context.readings in self.run.kept:
+            for target in flatten((args[:1] if op_tables.writes_first(func, kwargs) else (), kwargs.get("out")))[0]:
+                self.context.readings.note_write(self.run.kept, target)
         if self.stand_ins.any:
             return self.stand_ins.operation(func, operation_name(func), tensors, spec, self._compute)
         return self._compute(func, args, kwargs, tensors)

@@ -12,6 +12,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +21,6 @@ from torch import Tensor, distributed, nn
 from analognn._torch_private import (
     active_ddp,
     after_this_backward_pass,
-    backward_pass_id,
     fsdp_dtypes,
     memory,
     parameter_store,
@@ -61,7 +61,8 @@ def gathered(parameter: Any, owner: Any) -> Tensor:
     """A parameter's whole values, as its module computes with them. If it is sharded, every rank must ask."""
     if not is_sharded(parameter):
         return parameter.detach()
-    return parameter.detach().full_tensor().to(dtype=_dtypes.get(owner))
+    with torch.inference_mode(False):
+        return parameter.detach().full_tensor().to(dtype=_dtypes.get(owner))
 
 
 def change_whole(parameter: Any, changes: Iterable[Callable[[Tensor], None]]) -> None:
@@ -96,7 +97,8 @@ class Sharding:
         assert mesh is not None
         self._mesh, self._group, self._model = mesh, whole_group(mesh), index.model
         self._pairs: dict[tuple[nn.Module, str], tuple[Any, nn.Parameter]] = {}  # distributed and plain, by their place
-        self._passes, self._averaged = 0, -1  # how many are open, and the last backward pass that was seen
+        self._passes, self._in_backward = 0, False  # how many are open, and whether a backward pass is among them
+        self._agreed: list[object] = []  # the edits whose state the ranks have made alike
 
     def replicate(self, added: Iterable[nn.Module]) -> None:
         """Bring the modules that edits have added to the ranks' device, and their parameters into the mesh."""
@@ -104,6 +106,12 @@ class Sharding:
             return
         from torch.distributed.tensor import DTensor, Replicate
 
+        added = list(added)
+        if any(one.is_meta for module in added for one in (*module.parameters(False), *module.buffers(False))):
+            raise GraphError(
+                "This network was converted on the meta device, so its ranges and seeds have no values. Build the "
+                "model on the CPU, convert it there, and then call fully_shard, which moves each block to its GPU."
+            )
         own, made = set(self._model.modules()), dict[Tensor, tuple[Any, nn.Parameter]]()
         device, shared, pairs = torch.device(self._mesh.device_type), set(self._model.parameters()), {}
         for module in (module for module in added if module not in own):
@@ -120,16 +128,45 @@ class Sharding:
                         local = _local(found).to(device)
                         spread = nn.Parameter(DTensor.from_local(local, self._mesh, places), found.requires_grad)
                         made[found] = found if is_sharded(found) else spread, nn.Parameter(local, found.requires_grad)
+                    if found.is_floating_point():  # for a result in which no tensor can be found
+                        made[found][1].requires_grad_().register_hook(self._begin_backward)
                 pairs[module, name] = made[found]
                 parameter_store(module)[name] = made[found][0]
         self._pairs = pairs
 
-    def run(self, call: Callable[[], Any], added: Callable[[], Iterable[nn.Module]]) -> Any:
+    def from_first_rank(self, values: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The `values` that the first rank has given. Every rank must ask."""
+        box = [{name: value.cpu() for name, value in values.items()}]
+        distributed.broadcast_object_list(box, distributed.get_global_rank(self._group, 0), self._group)
+        return box[0]
+
+    def _agree(self, edit_list: Any) -> None:
+        """A rank may have drawn its own seeds and weights for what it added. DDP also takes the first rank's."""
+        own = {*self._model.parameters(), *self._model.buffers()}
+        state = {
+            f"{edit.text} {key} {number} {name}": _local(tensor)
+            for edit in edit_list.edits
+            if edit not in self._agreed
+            for key, group in edit.added.items()
+            for number, added in enumerate(group)
+            for name, tensor in (*added.module.named_parameters(), *added.module.named_buffers())
+            if tensor not in own
+        }
+        with torch.inference_mode(False):
+            for name, value in self.from_first_rank(state).items():
+                if name in state:
+                    state[name].copy_(value)
+        self._agreed = list(edit_list.edits)
+
+    def run(self, call: Callable[[], Any], edit_list: Any) -> Any:
         """One call of the network. Its backward pass will average the gradients of the added parameters."""
+        added = partial(added_modules, edit_list)
         self.replicate(added())
+        if self._agreed != edit_list.edits:
+            self._agree(edit_list)
         token = _replicas.set(Replicas(self._group, added))
-        self._open()
         try:
+            self._open()
             result = call()
         finally:
             self._close()
@@ -154,16 +191,20 @@ class Sharding:
 
     def _begin_backward(self, _: Tensor) -> None:
         """Activation checkpointing runs parts of the call again."""
-        if self._averaged != backward_pass_id():
-            self._averaged = backward_pass_id()
+        if not self._in_backward:
+            self._in_backward = True
             self._open()
 
             def finish() -> None:
-                close()
+                end()
                 self._average()
 
-            close = weakref.finalize(finish, self._close)  # also if the pass fails
+            end = weakref.finalize(finish, self._end_backward)  # also if the pass fails
             after_this_backward_pass(finish)
+
+    def _end_backward(self) -> None:
+        self._in_backward = False
+        self._close()
 
     @torch.no_grad()
     def _average(self) -> None:
@@ -185,7 +226,23 @@ class Sharding:
 
 
 def _local(parameter: Any) -> Tensor:
-    return parameter.detach().to_local() if is_sharded(parameter) else parameter.detach()
+    with torch.inference_mode(False):
+        return parameter.detach().to_local() if is_sharded(parameter) else parameter.detach()
+
+
+def added_modules(edit_list: Any) -> list[nn.Module]:
+    return [module for _, _, added in edit_list.added() for module in added.module.modules()]
+
+
+def through_root(network: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call a part of the model as FSDP expects the network to be called, if that is what it has sharded."""
+    if not is_fsdp(network):
+        return function(*args, **kwargs)
+    if "_call_part" not in vars(network):
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        register_fsdp_forward_method(network, "_call_part")
+    return network._call_part(function, *args, **kwargs)
 
 
 def needs_whole_model(what: str) -> GraphError:

@@ -29,24 +29,31 @@ class _ScaledPass:
         _passes.pop(self.number, None)
 
 
+_wrapped: weakref.WeakSet[Any] = weakref.WeakSet()
 _passes: weakref.WeakValueDictionary[int, _ScaledPass] = weakref.WeakValueDictionary()
 
 
-@functools.cache
 def watch_loss_scales() -> None:
     """A forward pass would be too late: `scaler.scale(net(x))` looks the method up first."""
-    scale = torch.amp.GradScaler.scale
+    kinds: list[Any] = [torch.amp.GradScaler]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        if "scale" in vars(kind) and kind.scale not in _wrapped:
+            kind.scale = _marking(kind.scale)
+            _wrapped.add(kind.scale)
 
+
+def _marking(scale: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(scale)
-    def marking(scaler: Any, outputs: Any) -> Any:
-        scaled = scale(scaler, outputs)
+    def marking(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        scaled = scale(scaler, *args, **kwargs)
         if scaler.is_enabled():
             for loss in [scaled] if isinstance(scaled, Tensor) else scaled if isinstance(scaled, list | tuple) else ():
-                if isinstance(loss, Tensor) and loss.requires_grad:
-                    loss.register_hook(functools.partial(_begin, scale_of(scaler)))
+                if isinstance(loss, Tensor) and loss.requires_grad and (factor := scale_of(scaler)) is not None:
+                    loss.register_hook(functools.partial(_begin, factor))
         return scaled
 
-    torch.amp.GradScaler.scale = marking  # type: ignore[method-assign, assignment]
+    return marking
 
 
 def _begin(scale: Tensor, _: Tensor) -> None:

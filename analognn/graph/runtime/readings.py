@@ -94,7 +94,9 @@ def _can_ask(*tensors: Tensor) -> bool:
 def values_of(tensor: Tensor) -> list[Any]:
     """The elements of a small tensor."""
     host = current_host.get()
-    return host.read(Tensor.flatten, tensor.detach()) if host and _can_ask(tensor) else tensor.flatten().tolist()
+    if host and _can_ask(tensor):
+        return host.read(Tensor.flatten, tensor.detach())
+    return [one.item() for one in tensor.flatten()] if tensor.ndim else [tensor.item()]  # `tolist` fails in torch.func
 
 
 def is_unchanged(copy: Tensor, tensor: Tensor) -> bool:

@@ -305,6 +305,7 @@ class _TransformedRangeGradient(_RangeGradient):
     generate_vmap_rule = True
     forward = staticmethod(lambda driven, limit, x: driven.view_as(driven))  # type: ignore[assignment]
     setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:]))
+    jvp = staticmethod(lambda ctx, driven, limit, x: driven.view_as(driven))
 
 
 _apply_directly = direct_apply(_RangeGradient)
