@@ -1,4 +1,4 @@
-"""Reading a two-column table of numbers. It never guesses: what has two readings is an error that names its line."""
+"""Reading a table of numbers. It never guesses: what has two readings is an error that names its line."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import csv
 import math
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,9 +28,8 @@ class _Row(NamedTuple):
     text: str
     cells: list[str]
 
-    @property
-    def is_point(self) -> bool:
-        return len(self.cells) == 2 and all(map(_NUMBER.fullmatch, self.cells))
+    def is_data(self, width: int) -> bool:
+        return len(self.cells) == width and all(map(_NUMBER.fullmatch, self.cells))
 
 
 class _LineError(ValueError):
@@ -40,14 +41,8 @@ def read_points(
     path: str | os.PathLike[str], columns: tuple[str, str], decimal: str | None = None
 ) -> tuple[list[float], list[float]]:
     """Both columns, sorted by the first. `columns` is what the errors call them, and `decimal` is the decimal mark."""
-    one_of(".", ",", None)("decimal", decimal)
     key, value = columns
-    try:
-        text = read_text(Path(path), MAX_BYTES, "the file is over the limit of 16 MiB. Keep fewer points.")
-        if "\0" in text:
-            raise ValueError("this is no text file. Save the sheet as CSV, in UTF-8.")
-        rows, delimiter = _table(text, f"two columns, {key} and then {value}")
-        decimal = decimal or _decimal_mark(rows, delimiter)
+    with _reading(path, 2, f"two columns, {key} and then {value}", decimal) as (rows, decimal):
         points: dict[float, tuple[float, int]] = {}
         for row in rows:
             x, y = (_value(cell, decimal, row) for cell in row.cells)
@@ -56,12 +51,35 @@ def read_points(
                 raise _LineError(row, f"gives another {value} for the {key} of line {line}. Keep one, or average them.")
         if len(points) < 2:
             raise _LineError(rows[0], "is the only point. A table needs at least 2.")
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from None
     return sorted(points), [points[x][0] for x in sorted(points)]
 
 
-def _table(text: str, layout: str) -> tuple[list[_Row], str]:
+def read_grid(path: str | os.PathLike[str], height: int, width: int, decimal: str | None = None) -> list[list[float]]:
+    """A table of a known size, row by row."""
+    layout = f"{height} row(s) of {width} number(s), without row or column numbers"
+    with _reading(path, width, layout, decimal) as (rows, decimal):
+        if len(rows) != height:
+            raise ValueError(f"it has {len(rows)} rows of numbers, from line {rows[0].line} on. Save {layout}.")
+        return [[_value(cell, decimal, row) for cell in row.cells] for row in rows]
+
+
+@contextmanager
+def _reading(
+    path: str | os.PathLike[str], width: int, layout: str, decimal: str | None
+) -> Iterator[tuple[list[_Row], str]]:
+    """The rows of numbers, and their decimal mark. An error inside is given the file's name."""
+    one_of(".", ",", None)("decimal", decimal)
+    try:
+        text = read_text(Path(path), MAX_BYTES, "the file is over the limit of 16 MiB. Keep fewer points.")
+        if "\0" in text:
+            raise ValueError("this is no text file. Save the sheet as CSV, in UTF-8.")
+        rows, delimiter = _table(text, width, layout)
+        yield rows, decimal or _decimal_mark(rows, delimiter)
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def _table(text: str, width: int, layout: str) -> tuple[list[_Row], str]:
     """The rows that hold points, and what separates their cells. `layout` describes the columns for an error."""
     lines = [
         (number, line)
@@ -71,7 +89,9 @@ def _table(text: str, layout: str) -> tuple[list[_Row], str]:
     best: tuple[int, str, list[_Row]] = (-1, ",", [])
     for delimiter in _DELIMITERS:
         rows = [_Row(number, line, _cells(line, delimiter)) for number, line in lines]
-        score = sum(len(row.cells) > 1 and all(map(_NUMBER.fullmatch, filter(None, row.cells))) for row in rows)
+        score = sum(
+            len(row.cells) >= min(width, 2) and all(map(_NUMBER.fullmatch, filter(None, row.cells))) for row in rows
+        )
         if score > best[0]:
             best = (score, delimiter, rows)
     _, delimiter, rows = best
@@ -79,18 +99,19 @@ def _table(text: str, layout: str) -> tuple[list[_Row], str]:
         margin = min(next(i for i, cell in enumerate([*row.cells, "end"]) if cell) for row in rows)
         rows = [row._replace(cells=row.cells[margin:]) for row in rows]
 
-    first = next((i for i, row in enumerate(rows) if row.is_point), len(rows))
+    count = {1: "one number", 2: "two numbers"}.get(width, f"{width} numbers")
+    first = next((i for i, row in enumerate(rows) if row.is_data(width)), len(rows))
     # A damaged first point must not pass for a title, so numbers right above the points count as data.
     while first and any(map(_NUMBER.fullmatch, rows[first - 1].cells)):
         first -= 1
     if first == len(rows):
         last = f" (line {rows[-1].line} is {rows[-1].text[:80]!r})" if rows else ""
-        raise ValueError(f"no line holds two numbers and nothing else{last}. Save {layout}.")
+        raise ValueError(f"no line holds {count} and nothing else{last}. Save {layout}.")
     for row in rows[first:]:
-        if not row.is_point:
+        if not row.is_data(width):
             raise _LineError(
                 row,
-                f"is not two numbers, but {len(row.cells)} cell(s): {row.cells[:6]}. Keep {layout}; "
+                f"is not {count}, but {len(row.cells)} cell(s): {row.cells[:6]}. Keep {layout}; "
                 "with decimal commas separate them by semicolons; and start a remark with #.",
             )
     return rows[first:], delimiter

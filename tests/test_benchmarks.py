@@ -54,6 +54,12 @@ def test_a_contender_that_skips_its_backward_pass_is_caught(load):
         workloads.training_step(with_plain_backward, *workloads.workload("mlp"), check=True)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_wire_benchmark_compares_two_solvers_that_agree(load, capsys):
+    load("wires").main(["--size", "16", "--rounds", "1"])
+    assert float(re.search(r"differ by at most (\S+)", capsys.readouterr().out)[1]) < 1e-9
+
+
 @pytest.mark.parametrize("model", ["mlp", "resnet18"])
 def test_the_manual_gives_the_present_launch_counts(model, load):
     pytest.importorskip("triton")

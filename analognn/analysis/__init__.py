@@ -2,6 +2,7 @@
 
 from analognn.analysis.drawing.picture import Picture, draw
 from analognn.analysis.drawing.tensorboard_graphs import write_tensorboard
+from analognn.analysis.drawing.tile_errors import draw_tiles
 from analognn.analysis.explanation.record import Explanation
 from analognn.analysis.explanation.run import explain
 from analognn.analysis.history.history import History, StepNotKept
@@ -18,6 +19,7 @@ __all__ = [
     "StepNotKept",
     "diagnose",
     "draw",
+    "draw_tiles",
     "explain",
     "report",
     "sensitivity",

@@ -8,10 +8,11 @@ from typing import Any
 from torch import nn
 
 from analognn.graph.introspect import describe
+from analognn.hardware.crossbar.circuit.adc_tables import Thresholds
 from analognn.kernels import draws_noise
 from analognn.precision import Quantize, ReducePrecision, StochasticReducePrecision
 
-_CONVERTERS = Quantize, ReducePrecision, StochasticReducePrecision
+_CONVERTERS = Thresholds, Quantize, ReducePrecision, StochasticReducePrecision
 _ROLES = {"inputs": ("DAC", "input noise"), "weights": ("weight DAC", "weight noise")}
 
 

@@ -96,6 +96,11 @@ CHIPS: dict[str, Case] = {
     "SignalChain with gains": _chip(hardware.SignalChain(autorange=True)),
     "Crossbar": _chip(hardware.Crossbar(rows=16)),
     "Crossbar of ReRAM": _chip(hardware.Crossbar(device=hardware.ReRAM(), input_range="per_vector", stuck_off=0.02)),
+    "Crossbar with its circuit": _chip(
+        hardware.Crossbar(
+            rows=32, wires=hardware.Wires(20, 20), weight_bits=7, slices=2, pass_bits=4, adc=hardware.SARADC()
+        )
+    ),
     "MZIMesh": _chip(hardware.MZIMesh()),
     "RingBank": _chip(hardware.RingBank()),
 }

@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
     from analognn.experiment.config import HardwareTable
 
-_CLASSES = {"signal-chain": "SignalChain", "pcm": "Crossbar", "reram": "Crossbar", "mzi": "MZIMesh", "ring": "RingBank"}
+_PRESETS = ("isaac", "prime", "hermes")
+_CROSSBARS = ("pcm", "reram", *_PRESETS)
+_CLASSES = {"signal-chain": "SignalChain", "mzi": "MZIMesh", "ring": "RingBank"} | dict.fromkeys(_CROSSBARS, "Crossbar")
+PHOTONIC, CONVERTERS = ("mzi", "ring"), ("dac_bits", "adc_bits")
 _DAY = 86_400.0
 _DEVICES = {"pcm": "PCM", "reram": "ReRAM"}
 
@@ -47,6 +50,14 @@ def describe(table: HardwareTable) -> Any:
     if table.name in _DEVICES and (not ideal or "device" in settings):
         device = settings.get("device", {})
         settings["device"] = {"kind": _DEVICES[table.name], **device} if isinstance(device, Mapping) else device
+    if table.name in _PRESETS:
+        if ideal:
+            raise ExperimentError(f'hardware.ideal would leave nothing of "{table.name}". Use it with "pcm".')
+        preset = getattr(kind, table.name)().to_dict()
+        for key in settings.keys() & {"device", "wires"}:  # a table there changes only the keys that it has
+            if isinstance(settings[key], Mapping) and isinstance(preset[key], Mapping) and "kind" not in settings[key]:
+                settings[key] = {**preset[key], **settings[key]}
+        settings = preset | settings
     try:
         description = kind.from_dict(settings)
         return kind.ideal(**{key: getattr(description, key) for key in settings}) if ideal else description
@@ -87,7 +98,7 @@ def set_age(net: nn.Module, table: HardwareTable) -> None:
 
 def ages_to_test(table: HardwareTable, asked: list[float] | None) -> list[float] | None:
     """None for a chip that does not age."""
-    device = getattr(describe(table), "device", None) if table.name in _DEVICES else None
+    device = getattr(describe(table), "device", None) if table.name in _CROSSBARS else None
     if device is None or not device.ages:
         return None
     if asked is not None:
@@ -110,9 +121,12 @@ def with_fixed_recipe(table: HardwareTable) -> HardwareTable:
     return table.model_copy(update={"clip_sigma": 2.5, "train_age": "off"} | given)
 
 
-def portable_settings(name: str) -> set[str]:
+def portable_settings(old: str, name: str) -> set[str]:
     """The keys of another hardware's table that still mean something on this one."""
-    return {*_settings(name), "only", "skip", "ideal"} - {"device"} if name in _CLASSES else set()
+    if name not in _CLASSES or name in _PRESETS:  # a preset's own settings are what its name asks for
+        return {"only", "skip"} if name in _CLASSES else set()
+    # A photonic core's converters have other ranges than a crossbar's, so their bits do not carry over.
+    return {*_settings(name), "only", "skip", "ideal"} - {"device", *(CONVERTERS if {old, name} & {*PHOTONIC} else ())}
 
 
 def all_settings() -> list[str]:

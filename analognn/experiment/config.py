@@ -175,7 +175,7 @@ def override(table: Mapping[str, Any], flags: Mapping[str, Any]) -> tuple[dict[s
     if "hardware.name" in given and isinstance(hardware, Mapping):
         old, new = hardware.get("name", HardwareTable().name), given["hardware.name"]
         if old != new:
-            kept = chips.portable_settings(new)
+            kept = chips.portable_settings(str(old), new)
             dropped = [key for key in hardware if key != "name" and key not in kept]
             table["hardware"] = {key: value for key, value in hardware.items() if key in kept}
     return tomlfile.put(table, given), dropped

@@ -1,6 +1,7 @@
 """Chips that `convert` puts a network on, and the functions that operate them."""
 
 from analognn.graph import Product
+from analognn.hardware.conductances.exchange import read_conductances, write_conductances
 from analognn.hardware.control import configure, drift, evaluate_chips, program, step
 from analognn.hardware.crossbar import (
     Crossbar,
@@ -11,6 +12,8 @@ from analognn.hardware.crossbar import (
     UpdateRule,
     WeightMapping,
 )
+from analognn.hardware.crossbar.circuit.adc_tables import SARADC, MeasuredADC, TableADC
+from analognn.hardware.crossbar.circuit.wires import Wires
 from analognn.hardware.crossbar.devices import PCM, Device, MeasuredDevice, ReRAM
 from analognn.hardware.crossbar.effects import IRDrop, ReadNoise
 from analognn.hardware.deployment.adapt import adapt
@@ -24,6 +27,7 @@ from analognn.hardware.signal_chain.fixed_range import soft_clamps
 
 __all__ = [
     "PCM",
+    "SARADC",
     "ChipLayer",
     "Crossbar",
     "CrossbarArray",
@@ -34,6 +38,7 @@ __all__ = [
     "InputCoding",
     "InputRange",
     "MZIMesh",
+    "MeasuredADC",
     "MeasuredDevice",
     "Product",
     "ProgrammedLayer",
@@ -42,18 +47,22 @@ __all__ = [
     "ReadOut",
     "RingBank",
     "SignalChain",
+    "TableADC",
     "UpdateRule",
     "WeightMapping",
+    "Wires",
     "adapt",
     "calibrate",
     "configure",
     "drift",
     "evaluate_chips",
     "program",
+    "read_conductances",
     "read_phases",
     "read_ranges",
     "setting",
     "soft_clamps",
     "step",
+    "write_conductances",
     "write_ranges",
 ]

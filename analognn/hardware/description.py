@@ -119,9 +119,10 @@ class Description:
                 raise ValueError(f"{label}: {field.name} must be {wanted}{', or None' if _allows_none(hint) else ''}.")
         for name, needed in self._unmet(vars(self), "needs"):
             default = self.__dataclass_fields__[needed].default
+            wanted = f"{needed} a value" if default == self._off()[needed] else f"{needed}={default!r}"
             raise ValueError(
                 f"{type(self).__name__}({name}={getattr(self, name)!r}) needs {needed}, which is off. "
-                f"Give {needed}={default!r}, or {name}={self._off()[name]!r}."
+                f"Give {wanted}, or {name}={self._off()[name]!r}."
             )
         self.check()
 

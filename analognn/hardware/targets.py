@@ -15,6 +15,7 @@ from analognn._wording import quoted
 from analognn.graph.introspect import Conversion, chosen_conversions, display, is_fsdp, warn
 from analognn.hardware.description import Description
 from analognn.hardware.layer import ChipLayer
+from analognn.kernels.runtime.sparse import dense
 
 
 def conversions_of(net: nn.Module, caller: str) -> list[Conversion]:
@@ -122,3 +123,21 @@ def one_number(value: Any) -> float:
     if not isinstance(value, int | float) and getattr(value, "shape", None) != ():
         raise TypeError(f"The metric returned a {type(value).__name__}. It must return one number.")
     return float(value)
+
+
+def layers_by_name(net: nn.Module, caller: str, only: Any) -> dict[str, Any]:
+    """Where a module contains several networks, a layer's name starts with the path of its network."""
+    targets = targets_of(net, caller, only)
+    paths = {id(module.source): path for path, module in net.named_modules() if isinstance(module, graph.Network)}
+    return {
+        f"{paths[id(planner.source)]}.{layer.name}" if len(paths) > 1 else layer.name: layer
+        for planner, conversion, chosen in targets
+        for layer in chip_layers([conversion], chosen)
+    }
+
+
+def matrix_for_the_chip(layer: Any) -> torch.Tensor:
+    """The trained weights, as `adapt` has changed them for the chip."""
+    matrix, adapted = dense(layer.product.read()), layer.module.digital_corrections
+    with torch.no_grad():
+        return matrix if adapted is None else adapted.for_the_chip(matrix, layer.product)[0]

@@ -7,11 +7,13 @@ import torch
 from torch import nn
 
 import analognn as ann
-from analognn.hardware import PCM, Crossbar, MZIMesh, ReRAM, RingBank, SignalChain, calibrate, drift
+from analognn.hardware import PCM, SARADC, Crossbar, MZIMesh, ReRAM, RingBank, SignalChain, Wires, calibrate, drift
 from analognn.kernels import use_backend
 
 STEPS = {"normalization": ("l1", "l2"), "rounding": ("stochastic", "nearest"), "noise": ("poisson", "laplace")}
 DETECTOR = {
+    "dac_bits": (4, 6),
+    "adc_bits": (4, 6),
     "power": (1e-5, 1e-4),
     "bandwidth": (1e9, 1e11),
     "load": (5.0, 50.0),
@@ -28,9 +30,10 @@ VALUES = {
     | dict.fromkeys(("stuck_off", "stuck_on"), (0.1, 0.5))
     | dict.fromkeys(("drift_compensation", "learn_range"), (True, False))
     | {"ir_drop": (1e3, 1e4), "device": (PCM(), ReRAM()), "train_age": (1e3, 1e7)}
-    | {"input_range": ("per_vector", "static")},
+    | {"input_range": ("per_vector", "static")}
+    | {"wires": (Wires(99, 99), Wires(999, 999)), "weight_bits": (3, 5), "adc": (SARADC(), SARADC(0.2))},
     MZIMesh: dict.fromkeys(("heater_error", "crosstalk", "phase_noise", "splitter_error"), (0.01, 0.1))
-    | {"phase_bits": (4, 6), "phase_lock": (False, True)}
+    | {"phase_bits": (4, 6), "phase_lock": (False, True), "correction": (True, False), "loss_db": (0.1, 0.5)}
     | DETECTOR,
     RingBank: dict.fromkeys(("detuning_error", "detuning_noise"), (0.01, 0.1))
     | {"detuning_bits": (4, 6), "full_scale": (1.0, 2.0)}
@@ -38,7 +41,9 @@ VALUES = {
 }
 GEOMETRY = {
     SignalChain: {},
-    Crossbar: {"rows": 3, "cols": 3},
+    # These only change what other errors do. tests/hardware/circuit shows that each acts.
+    Crossbar: {"rows": 3, "cols": 3, "mapping": "offset", "on_off_ratio": 5, "slices": 1}
+    | {"pass_bits": None, "accumulate": "analog", "bound_management": False},
     MZIMesh: {"size": 4, "train_blocks": 1},
     RingBank: {"size": 4, "self_coupling": 0.9, "round_trip": 0.98, "max_detuning": 0.5},
 }

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from analognn.experiment import config, tomlfile
+from analognn.experiment import chips, config, tomlfile
 from analognn.experiment.config import Experiment
 from analognn.experiment.errors import ExperimentError
 from analognn.experiment.recipe.choice import SETTINGS
@@ -22,7 +22,13 @@ MAX_TRIALS = 10_000
 _IDLE = {f"training.{name}": value for name, value in SETTINGS.items()} | {
     "hardware.train_age": "off",
     "hardware.input_range": "static",
+    **{f"hardware.{name}": "off" for name in ("wires", "weight_bits", "on_off_ratio", "pass_bits", "adc")},
+    **{f"hardware.{name}": False for name in ("bound_management", "correction", "loss_db")},
+    "hardware.slices": 1,
+    "hardware.mapping": "differential",
+    "hardware.accumulate": "analog",
 }
+_IDLE_IN_OPTICS = _IDLE | {f"hardware.{name}": "off" for name in chips.CONVERTERS}
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,8 @@ class Trial:
     def digest(self) -> str:
         """Of every setting that decides the result, so that an edited sweep never reuses a stale trial."""
         identity = self.experiment.identity().items()
-        used = {key: value for key, value in identity if key not in _IDLE or value != _IDLE[key]}
+        idle = _IDLE_IN_OPTICS if self.experiment.hardware.name in chips.PHOTONIC else _IDLE
+        used = {key: value for key, value in identity if key not in idle or value != idle[key]}
         settings = json.dumps(used, sort_keys=True, default=str)
         return hashlib.sha256(settings.encode()).hexdigest()[:12]
 

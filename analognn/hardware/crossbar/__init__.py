@@ -11,6 +11,9 @@ from torch import nn
 
 from analognn.graph import Product
 from analognn.hardware.crossbar.array import CrossbarArray
+from analognn.hardware.crossbar.circuit.adc_tables import TableADC
+from analognn.hardware.crossbar.circuit.combinations import check_circuit
+from analognn.hardware.crossbar.circuit.wires import Wires
 from analognn.hardware.crossbar.devices import PCM, Device
 from analognn.hardware.crossbar.input_coding import InputCoding
 from analognn.hardware.crossbar.input_range import InputRange
@@ -30,7 +33,7 @@ class Crossbar(Description):
 
     Args:
         rows: The most inputs of a tile. None is no limit.
-        cols: The most outputs of a tile. It decides which outputs share a drift compensation.
+        cols: The most outputs of a tile. They share their rows' wires, and a drift compensation.
         dac_bits: Inputs are clipped to their range, and rounded to 2**dac_bits - 1 levels.
         adc_bits: A tile's sums are rounded to 2**adc_bits - 1 levels within `out_bound`.
         out_bound: A tile's sums saturate here, in the tile's units.
@@ -49,6 +52,16 @@ class Crossbar(Description):
         train_age: Training prepares for every age up to this many seconds, if the device drifts.
         input_range: "static" gives each layer one range, which training or `calibrate` sets. With "per_vector", each
             input vector is scaled by its own largest magnitude, which the chip must then find as it runs.
+        wires: The exact resistor network of each array, such as `Wires()`. It takes the place of `ir_drop`.
+        weight_bits: Weights are rounded to 2**weight_bits - 1 levels, which the devices hold as conductance levels.
+        slices: The number of parts into which a weight's bits are cut. Each has its own arrays and ADCs.
+        mapping: "differential" writes a weight to a pair of devices. "offset" writes it to one, with zero in the middle
+            of its window, and subtracts that offset digitally.
+        on_off_ratio: The highest conductance over the lowest that is written. None is the device's whole window.
+        pass_bits: An input is applied so many bits at a time. None applies it whole.
+        accumulate: With "analog", the passes are added up before the ADC. With "digital", each is converted.
+        bound_management: Whether an input vector that saturates an array's ADC is halved and applied again.
+        adc: An ADC with uneven thresholds, such as `SARADC()` or a `MeasuredADC`. None has even ones.
 
     Raises:
         TypeError: A setting is of the wrong type.
@@ -80,6 +93,93 @@ class Crossbar(Description):
     input_range: Literal["static", "per_vector"] = setting(
         "static", idle=("static",), acts_through=("dac_bits", "adc_bits", "out_bound", "out_noise", "ir_drop")
     )
+    wires: Wires | None = setting(None, off=None)  # noqa: RUF009
+    weight_bits: int | None = setting(None, off=None, at_least=2, at_most=24)
+    slices: int = setting(1, off=1, at_least=1, needs=("weight_bits",), role="remedy")
+    mapping: Literal["differential", "offset"] = setting("differential", off="differential", role="remedy")
+    on_off_ratio: float | None = setting(None, off=None, above=1)
+    pass_bits: int | None = setting(None, off=None, at_least=1, needs=("dac_bits",), role="remedy")
+    accumulate: Literal["analog", "digital"] = setting("analog", off="analog", needs=("pass_bits",), role="remedy")
+    bound_management: bool = setting(False, off=False, needs=("out_bound",), role="remedy")
+    adc: TableADC | None = setting(None, off=None, needs=("adc_bits",))  # noqa: RUF009
+
+    @classmethod
+    def standard(cls, **settings: Any) -> Self:
+        """Make the standard tile of Rasch et al. (Nat. Commun., 2023), which is the default `Crossbar()`.
+
+        Its size, converters, noises, IR drop and PCM devices are sourced: they are the paper's, as aihwkit has them.
+
+        Args:
+            **settings: Those to change.
+
+        Returns:
+            The description.
+        """
+        return cls().replace(**settings)
+
+    @classmethod
+    def isaac(cls, **settings: Any) -> Self:
+        """Make a chip like ISAAC (Shafiee et al., ISCA 2016).
+
+        Sourced, from CrossSim's configuration of it: arrays of 128 x 128, 16-bit weights with 2 bits to a cell and an
+        offset, devices of 2 kΩ to 2 MΩ, 16-bit inputs with one bit to a pass, and a conversion of each pass. Ours: a
+        signed ADC of 10 bits in place of an unsigned one of 9, with a step of one cell level; a digital subtraction in
+        place of its reference column; and no noise, device error or wire resistance.
+
+        Args:
+            **settings: Those to change.
+
+        Returns:
+            The description.
+        """
+        cells = {"weight_bits": 16, "slices": 8, "mapping": "offset", "on_off_ratio": 1000.0}
+        converters = {"dac_bits": 16, "pass_bits": 1, "accumulate": "digital", "adc_bits": 10, "out_bound": 511 / 3}
+        return cls.ideal(rows=128, cols=128, **cells, **converters).replace(**settings)
+
+    @classmethod
+    def prime(cls, **settings: Any) -> Self:
+        """Make a chip like PRIME (Chi et al., ISCA 2016). Fit its ADCs with `calibrate(net, batches, adc=True)`.
+
+        Sourced, from CrossSim's configuration of it: arrays of 256 x 256, 8-bit weights with 4 bits to a cell in pairs,
+        devices of 1 kΩ to 20 kΩ, 6-bit inputs with 3 bits to a pass, and a calibrated 6-bit conversion of each pass.
+        Ours: one ADC for a pair in place of one for each side, the ADC's range until it is fitted, and no noise, device
+        error or wire resistance.
+
+        Args:
+            **settings: Those to change.
+
+        Returns:
+            The description.
+        """
+        cells = {"weight_bits": 8, "slices": 2, "on_off_ratio": 20.0}
+        converters = {"dac_bits": 6, "pass_bits": 3, "accumulate": "digital", "adc_bits": 6}
+        return cls.ideal(rows=256, cols=256, **cells, **converters).replace(**settings)
+
+    @classmethod
+    def hermes(cls, **settings: Any) -> Self:
+        """Make a core like that of HERMES (Le Gallo et al., Nature Electronics 6, 680, 2023).
+
+        Sourced: 256 x 256 weights on PCM, and 8-bit inputs and outputs. Ours: two devices to a weight in place of four,
+        exact wires of 0.35 Ω with programming through them, and the standard tile's noises, ADC range and PCM model.
+
+        Args:
+            **settings: Those to change.
+
+        Returns:
+            The description.
+        """
+        return cls(rows=256, cols=256, wires=Wires(programming="through")).replace(**settings)
+
+    @property
+    def window(self) -> tuple[float, float]:
+        """The lowest and the highest conductance of the device, in its own µS. Without a device, 0 and 1."""
+        return (0.0, 1.0) if self.device is None else self.device.window
+
+    @property
+    def microsiemens(self) -> float:
+        """What one unit of `window` is in the array, in µS."""
+        top = self.wires.g_max if self.wires and self.wires.g_max else self.window[1] if self.device else PCM.G_MAX
+        return top / self.window[1]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(
@@ -99,11 +199,23 @@ class Crossbar(Description):
                 f"Crossbar(stuck_off={self.stuck_off}, stuck_on={self.stuck_on}): these are shares of the same "
                 "devices, so their sum must be at most 1."
             )
+        check_circuit(self)
+
+    def imperfections(self) -> list[str]:
+        return [name for name in super().imperfections() if name != "ir_drop" or self.wires is None]
 
     def without(self, names: Collection[str]) -> Self:
         """An ADC needs a bound. To lose only its saturation, it gets many more levels with the same step."""
         bits, bound = self.adc_bits, self.out_bound
-        if "out_bound" not in names or "adc_bits" in names or bound is None or bits is None or not 1 < bits < 20:
+        names = {*names, "ir_drop"} if self.wires and "wires" in names else names  # or the formula would come back
+        if (
+            "out_bound" not in names
+            or "adc_bits" in names
+            or self.adc
+            or bound is None
+            or bits is None
+            or not 1 < bits < 20
+        ):
             return super().without(names)
         wider = min(bits + 10, 24)
         chip = super().without(set(names) - {"out_bound"})

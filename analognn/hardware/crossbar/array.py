@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from analognn.hardware.analog_product import Array
 from analognn.hardware.crossbar.banks import Bank
 from analognn.hardware.crossbar.effects import IRDrop, ReadNoise
+from analognn.hardware.crossbar.input_coding import streamed_power
 from analognn.hardware.crossbar.part import Part
 from analognn.kernels.calculation import Calculation
 from analognn.kernels.ir.expr import Expr
@@ -44,7 +45,7 @@ class CrossbarArray(Part, Array):
 
     def effects(self) -> list[nn.Module]:
         """What happens to a tile's sums inside the array, in the tile's units."""
-        sizes = {IRDrop: self.chip.ir_drop, ReadNoise: self.chip.read_noise}
+        sizes = {IRDrop: 0 if self.chip.wires else self.chip.ir_drop, ReadNoise: self.chip.read_noise}
         return [effect(size) for effect, size in sizes.items() if size]
 
     def columns(self, needs: Collection[str], bank: Bank, scales: Tensor) -> tuple[Tensor, ...]:
@@ -57,7 +58,9 @@ class CrossbarArray(Part, Array):
     ) -> list[dict[str, Any]]:
         """For each tile of the bank, the sums down its `columns` that the effects name in `needs`, with no gradient."""
         names = tuple(name for name in _DRIVES if name in needs)
-        drives = _drives(names)(bank.x, limit) if names else []
+        chip = self.chip
+        stream = (chip.dac_bits, chip.pass_bits) if chip.pass_bits and chip.accumulate == "analog" else None
+        drives = _drives(names, stream)(bank.x, limit) if names else []
         sums: dict[str, list[Any]] = {"rows": list(map(float, bank.windows.sizes))} if "rows" in needs else {}
         for name in names:
             sums[name] = bank.multiply(drives.pop(0), columns[name == "exposed"])
@@ -77,5 +80,6 @@ def _columns(weight: Expr, scale: Expr, *exposure: Expr) -> list[Expr]:
 
 
 @cache
-def _drives(names: tuple[str, ...]) -> Calculation:
-    return Calculation(lambda x, limit: [_DRIVES[name](x / limit) for name in names])
+def _drives(names: tuple[str, ...], stream: tuple[int, int] | None) -> Calculation:
+    drives = _DRIVES if stream is None else _DRIVES | {"power": lambda x: streamed_power(x, *stream)}
+    return Calculation(lambda x, limit: [drives[name](x / limit) for name in names])

@@ -5,11 +5,13 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from analognn.hardware.crossbar.part import Part
+from analognn.hardware.statistics import wide
+from analognn.kernels.ir.expr import Expr
 from analognn.precision import Quantize
 
 
 class InputCoding(Part):
-    """Rounds an input in a DAC, and applies it to the array in one pass.
+    """Rounds an input in a DAC, and applies it to the array: in one pass, or `pass_bits` at a time.
 
     It is a part of a crossbar. To change it, subclass it, and return that from `Crossbar.build_coding`.
 
@@ -36,4 +38,31 @@ class InputCoding(Part):
 
         All are in the model's units. Each pass is read out on its own, and the results are added digitally.
         """
-        return [(x, limit)]
+        chip = self.chip
+        if chip.accumulate == "analog":  # a linear array then gives the sums of one pass
+            return [(x, limit)]
+        top, base = 2 ** (chip.dac_bits - 1) - 1, 2**chip.pass_bits
+        whole = (wide(x.detach()) / limit * top).round().clamp(-top, top)
+        shares, passes = pass_shares(chip.dac_bits, chip.pass_bits), []
+        for place, share in enumerate(shares[:-1]):
+            drive = ((whole / base**place).trunc().fmod(base) * (base**place / top) * limit).to(x.dtype)
+            passes.append((drive, share * limit))
+        # The top bits are what is left, and so carry the gradient and whatever a splice has added.
+        return [*passes, (x - sum(drive for drive, _ in passes), shares[-1] * limit)]
+
+
+def pass_shares(dac_bits: int, pass_bits: int) -> list[float]:
+    """What each pass's full scale stands for, lowest bits first. The sign is the drive's polarity, and no bit."""
+    bits, base = dac_bits - 1, 2**pass_bits
+    return [base**place * (base - 1) / (2**bits - 1) for place in range(-(-bits // pass_bits))]
+
+
+def streamed_power(x: Expr, dac_bits: int, pass_bits: int) -> Expr:
+    """What takes the place of x² in the read noise, when passes with noise of their own are added up before the ADC."""
+    top, base = 2 ** (dac_bits - 1) - 1, 2**pass_bits
+    rest, power = (x.abs() * top).apply("round"), x.const(0)
+    for place in range(len(pass_shares(dac_bits, pass_bits))):
+        higher = (rest / base).apply("floor")
+        part = (rest - higher * base) * (base**place / top)
+        rest, power = higher, power + part * part
+    return power

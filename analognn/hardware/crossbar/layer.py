@@ -10,7 +10,8 @@ inside its one loop. The backward pass is then the digital one, masked where a c
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -22,24 +23,25 @@ from analognn._torch_private import outside_transforms, unwrapped, version
 from analognn.graph import Product
 from analognn.graph.introspect import ChipPoint, current_host, display, is_sharded, warn
 from analognn.hardware import after_step
-from analognn.hardware.analog_product import analog_product, is_exact
 from analognn.hardware.crossbar.ageing import Aged, ages_to_train_for
 from analognn.hardware.crossbar.array import CrossbarArray
-from analognn.hardware.crossbar.banks import are_joined, banks_of
+from analognn.hardware.crossbar.circuit.measured import Measured
+from analognn.hardware.crossbar.driving import Drive
 from analognn.hardware.crossbar.effects import Normalize, Rescale
 from analognn.hardware.crossbar.input_range import own_range
 from analognn.hardware.crossbar.mapping import WeightMapping
 from analognn.hardware.crossbar.part import Part
 from analognn.hardware.crossbar.programming import program_tiles
 from analognn.hardware.crossbar.read_out import ReadOut
+from analognn.hardware.crossbar.slices import expected_slices, slices_of
 from analognn.hardware.crossbar.update_rule import RELEASED_SIGMAS, UpdateRule, clip, harm_of_clipping
+from analognn.hardware.fingerprint import fingerprint_of, trained_weights
 from analognn.hardware.layer import Calibration, ProgrammedLayer
 from analognn.hardware.quantile import Quantile
+from analognn.hardware.statistics import wide
 from analognn.hardware.tiles import Tiles, cut
-from analognn.kernels import Chain, Elementwise, StraightThrough, straight_through
-from analognn.kernels.calculation import Calculation
+from analognn.kernels import Chain, Elementwise, StraightThrough
 from analognn.kernels.elementwise import operand_names
-from analognn.kernels.ir.expr import Expr
 from analognn.kernels.runtime.sparse import dense, in_layout_of
 from analognn.kernels.surrogate import straight_through_shared
 from analognn.nn import GaussianNoise
@@ -49,13 +51,14 @@ if TYPE_CHECKING:
 
 
 class CrossbarLayer(ProgrammedLayer["Crossbar"]):
-    """Passes a call from part to part. Its own physics is only the weights' noise and drift in training.
+    """Passes a call from part to part. `slices.py` gives the weights of a call, and `driving.py` multiplies by them.
 
     The parts' effects are gathered in three chains, `inputs`, `weights` and `outputs`, each of which is one kernel.
     A chain with nothing to do is None.
     """
 
     saved: ClassVar[dict[str, torch.dtype]] = ProgrammedLayer.saved | {"trained": torch.bool}
+    measured: Measured | None = None  # what `write_conductances` has put in the devices' place
     _steps = 0
     _seen: tuple[int, int] | None = None  # the weights that the update rule last looked at, and their version
     _sums: Quantile | None = None  # their sizes, while `calibrate` fits the ADC
@@ -83,10 +86,10 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         self.needs = {name for effect in effects for name in operand_names(effect) or ()} & self.array.provides
         # Work that would change nothing is skipped, but never that of a part which someone has swapped in.
         exact = type(self.array) is CrossbarArray and type(self.read_out) is ReadOut
-        self._reads_tiles = self.outputs is not None or not exact
-        self._has_devices = (
-            bool(chip.device or chip.stuck_off or chip.stuck_on) or type(self.mapping) is not WeightMapping
-        )
+        self.reads_tiles = self.outputs is not None or not exact
+        is_direct = type(self.mapping) is WeightMapping and self.mapping.is_direct
+        self._has_devices = bool(chip.device or chip.stuck_off or chip.stuck_on or chip.wires) or not is_direct
+        self._tables: dict[tuple[int, int, torch.device], tuple[int, Tensor]] = {}  # of the ADCs, with their seed
         self._ages = ages_to_train_for(chip.device, chip.train_age)
         self.draws_noise = bool(self._ages)
         self._updates = chip.clip_sigma is not None or type(self.update_rule) is not UpdateRule
@@ -98,10 +101,12 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
             del self.magnitude, self._has_ir_drop, self._has_read_noise
             self.range.chip = self.hardware
             self._build_parts()
+        self._tables = {}
+        vars(self).setdefault("reads_tiles", vars(self).pop("_reads_tiles", None))
 
     def chip_points(self, product: Product) -> dict[str, ChipPoint]:
         chip = self.hardware
-        devices = "" if self.training or chip.device is None else repr(chip.device)
+        devices = ", ".join(repr(one) for one in (None if self.training else chip.device, chip.wires) if one)
         return {
             "inputs": ChipPoint(before=self.inputs),
             "weights": ChipPoint(before=self.weights if self.training else None, note=devices),
@@ -120,18 +125,10 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         if self.training and self._updates:
             self._expect_step(product)
         tiles = Tiles(product, cut(matrix.shape[1], self.hardware.rows))
-        matrix, held, scales = self._weights(matrix, tiles)
-        product.report(held, bias)
+        slices = slices_of(self, matrix, tiles, self._age_in_training())
+        product.report(sum((one.held for one in slices[1:]), slices[0].held), bias)
         limit = input_range.measure(x, product)
-        if self.takes_headroom:
-            limit = self._with_headroom(limit)
-        driven = product.site("inputs")(x, limit, self.inputs, None, unit=limit)
-        driven, matrix = input_range.learn(x, driven, matrix)
-        total = bias
-        for drive, full_scale in self.coding.passes(driven, limit):
-            total = self._pass(drive, full_scale, matrix, held, scales, tiles, total)
-        assert total is not None
-        return total
+        return Drive(self, tiles, slices)(x, self._with_headroom(limit) if self.takes_headroom else limit, bias)
 
     def _with_headroom(self, limit: Tensor) -> Tensor:
         adapted = self.digital_corrections
@@ -178,86 +175,17 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
             return None
         return self._ages[host.shared_key("age") % len(self._ages)]
 
-    def _weights(self, matrix: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor, Tensor]:
-        """What gets the weights' gradient, the weights that the chip holds in this call, and their scales."""
-        held, noise, site = matrix.detach(), self.weights if self.training else None, self.weight_site(tiles.product)
-        if self.training or not self._has_devices:
-            (scales,) = self.made_once("scales", lambda: (self.mapping.scales(held, tiles),))
-        else:
-            held, scales = self.programmed(held, tiles.product)
-        noise_scales = scales
-        if (aged := self._age_in_training()) is not None:
-            # Drift weakens the weights beside the tile's bound and noises. Compensation then magnifies all alike.
-            if self.hardware.drift_compensation:
-                noise_scales, scales = _compensated(scales, numbers=(aged.error, aged.strength))
-            else:
-                (matrix,) = self.made_once("drifted", partial(_scaled, matrix, aged.strength))
-                held, noise_scales = matrix.detach(), scales * (aged.error * aged.strength)
-        # Unequal tiles draw their noise in two groups, which cannot share a kernel with a splice.
-        if noise is not None and not (site.is_open and tiles.sizes[0] == tiles.sizes[-1]):
-            (held,), noise = self.made_once("noisy", partial(_noisy, noise, held, noise_scales, tiles)), None
-        if site.is_open:
-            (unit,) = self.made_once("unit", partial(_unit_of_each_weight, scales, tiles))
-            (size,) = (
-                (unit,) if aged is None else self.made_once("size", partial(_unit_of_each_weight, noise_scales, tiles))
-            )
-            matrix = site(straight_through_shared(held, matrix), unit, noise, None, unit=size)
-            held = matrix.detach()
-        return matrix, held, scales
-
-    def _pass(
-        self, x: Tensor, limit: Tensor, matrix: Tensor, held: Tensor, scales: Tensor, tiles: Tiles, total: Tensor | None
-    ) -> Tensor:
-        """Drive the array with `x`, and add each tile's reading to `total`."""
-        product, array, exact = tiles.product, self.array, None
-        if not self._reads_tiles and not (site := product.site("sums")).changes_values:
-            # One product, so that an ideal chip gives every bit of the digital layer.
-            whole, is_bias = Tiles(product, (product.rows,)), total is None or total.ndim == 1
-            (exact,) = analog_product(array, x, matrix, held, whole, total if is_bias else None)
-            exact = exact if total is None or is_bias else exact + total
-            if not site.is_open:
-                return exact
-        if total is not None and total.ndim == 1:
-            total = product.per_output(total)
-        readings = self._readings(x, limit, matrix, held, scales, tiles)
-        if limit.ndim:
-            units: Iterable[Tensor] = (limit * product.per_output(scale) for scale in scales.unbind(1))
-        else:
-            units = map(product.per_output, (scales * limit).unbind(1))
-        for index, unit in enumerate(units):
-            sums, operands = next(readings)
-            total = self.read_out.read(partial(self._convert, product.site("sums", index), unit, operands), sums, total)
-            del sums, operands  # before the next tile's are made
-        assert total is not None
-        return total if exact is None else straight_through(exact, total)
-
-    def _readings(
-        self, x: Tensor, limit: Tensor, matrix: Tensor, held: Tensor, scales: Tensor, tiles: Tiles
-    ) -> Iterator[tuple[Tensor, dict[str, Any]]]:
-        """Each tile's sums, and the operands of the effects on them."""
-        array = self.array
-        if are_joined(tiles, x) and is_exact(array):
-            (bank,) = banks = banks_of(tiles, x, straight_through_shared(held, matrix))
-            whole = Tiles(bank.product, (bank.windows.width,))
-            sums = bank.split(*analog_product(array, bank.x, bank.matrix, bank.matrix.detach(), whole))
-        else:
-            sums = list(analog_product(array, x, matrix, held, tiles))
-            banks = banks_of(tiles, x.detach(), held) if self.needs else []
-        for bank in banks if self.needs else ():
-            columns = self.made_once(f"columns {bank.first}", partial(array.columns, self.needs, bank, scales))
-            operands = array.operands(self.needs, bank, limit, columns)
-            while operands:
-                yield sums.pop(0), operands.pop(0)
-        while sums:
-            yield sums.pop(0), {}
-
-    def _convert(
-        self, site: Any, unit: Tensor, operands: dict[str, Any], sums: Tensor, total: Tensor | None = None
-    ) -> Tensor:
-        if (outputs := self.outputs) is not None:
-            return site(sums, unit, None, outputs, unit=unit, total=total, **operands)
-        sums = site(sums, unit, None, None)
-        return sums if total is None else sums + total.to(sums.dtype)
+    def adc_operands(
+        self, tile: int, number: int, columns: Sequence[int], axis: int, device: torch.device
+    ) -> dict[str, Any]:
+        """What a table ADC needs for one slice of a tile. Its errors are fixed for a chip, also in training."""
+        if self.hardware.adc is None:
+            return {}
+        if (place := (tile, number, device)) not in self._tables or self._tables[place][0] != self.seed:
+            with outside_transforms(), torch.inference_mode(False):
+                key = self.key(f"tile {tile}: ADCs of slice {number}")
+                self._tables[place] = self.seed, self.read_out.tables(key, columns, device)
+        return {"tables": self._tables[place][1], "axis": axis}
 
     def _after_step(self, pending: tuple[Product, set[str] | None]) -> None:
         product, said = pending
@@ -286,7 +214,20 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
                 'your digital model changes too. For pretrained, sparse or one-signed weights, use clip_sigma="auto".'
             )
 
-    def realise(self, matrix: Tensor, product: Product) -> tuple[Tensor, Tensor]:
+    def program(self, seed: int, product: Product) -> None:
+        super().program(seed, product)
+        self.measured = None
+
+    def hold(self, measured: Measured, product: Product) -> None:
+        """Put measured conductances in the place of the simulated ones."""
+        self.age, self.measured, self._cache = self.present_age(product), measured, None
+        self.fingerprint = fingerprint_of(trained_weights(product))
+
+    def present_age(self, product: Product) -> float:
+        """That which an evaluation would find: new weights make a new chip."""
+        return self.age if self.fingerprint == fingerprint_of(trained_weights(product)) else self.earliest_age
+
+    def realise(self, matrix: Tensor, product: Product) -> list[tuple[Tensor, Tensor]]:
         return program_tiles(self, matrix, Tiles(product, cut(matrix.shape[1], self.hardware.rows)))
 
     def configure(self, hardware: Crossbar) -> None:
@@ -311,15 +252,27 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
             self._sums = None
         if sums is not None and (size := sums.value(self.range.limit.device)):
             # Drift compensation reads single weights, which are up to 1.
-            self._fit_bound(max(size / (self.read_input_range() or 1.0), 1.0))
+            self._fit_bound(max(size / (1.0 if self._streams else self.read_input_range() or 1.0), 1.0))
 
     def _measure_sums(self, x: Tensor, matrix: Tensor, product: Product) -> None:
         """In the tile's units, but for a static range, which is not known yet."""
-        if self._sums is not None:
-            tiles = Tiles(product, cut(matrix.shape[1], self.hardware.rows))
-            x = x / self._with_headroom(own_range(x, product)).to(x.dtype) if self.takes_headroom else x
-            for (tile, start), scale in zip(tiles.placed(matrix), self.mapping.scales(matrix, tiles).T, strict=True):
-                self._sums.add(product(x, tile, start=start) / product.per_output(scale))
+        if self._sums is None or not x.numel():
+            return
+        tiles, limit = Tiles(product, cut(matrix.shape[1], self.hardware.rows)), wide(x.new_ones(()))
+        if self.takes_headroom:
+            x = x / self._with_headroom(own_range(x, product)).to(x.dtype)
+        elif self._streams:  # the bits depend on the range, for which this batch's own has to stand in
+            (size := Quantile(self._sums.share)).add(x)
+            limit = limit * (size.value(x.device) or 1.0)
+        passes = self.coding.passes(x.clamp(-limit, limit), limit) if self._streams else [(x, limit)]
+        for (drive, full_scale), (_, held, scales) in itertools.product(passes, expected_slices(self, matrix, tiles)):
+            assert scales is not None
+            for (tile, start), scale in zip(tiles.placed(held), scales.T, strict=True):
+                self._sums.add(product(drive, tile, start=start) / product.per_output(scale * full_scale))
+
+    @property
+    def _streams(self) -> bool:
+        return self.hardware.accumulate == "digital"
 
     def _fit_bound(self, bound: float | None) -> None:
         """Give the ADC another range, or with None the one that the chip was described with."""
@@ -338,9 +291,17 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._described_bound is not None:
             destination[f"{prefix}out_bound"] = torch.tensor(self.hardware.out_bound, dtype=torch.float64, device="cpu")
+        if self.measured is not None:
+            destination[f"{prefix}measured"] = self.measured.planes
+            destination[f"{prefix}measured_for"] = torch.tensor(self.measured.written_for, device="cpu")
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         state = dict(state)
+        if f"{prefix}measured" in state and f"{prefix}measured_for" in state:
+            planes = state.pop(f"{prefix}measured").to("cpu", copy=True)
+            self.measured = Measured(planes, state.pop(f"{prefix}measured_for").item())
+        elif f"{prefix}seed" in state:
+            self.measured = None
         if self.hardware.out_bound is not None and f"{prefix}out_bound" in state:
             self._fit_bound(state.pop(f"{prefix}out_bound").item())
         elif self._described_bound is not None and f"{prefix}seed" in state:
@@ -371,17 +332,18 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
 
     def describe_tiles(self, product: Product) -> str:
         rows, columns = cut(product.rows, self.hardware.rows), cut(product.outputs, self.hardware.cols)
-        return f"{len(rows) * len(columns)} of {rows[0]} × {columns[0]}"
+        slices = f", {self.hardware.slices} slices" if self.hardware.slices > 1 else ""
+        return f"{len(rows) * len(columns)} of {rows[0]} × {columns[0]}{slices}{', measured' if self.measured else ''}"
 
     @property
     def takes_complex(self) -> bool:
         """Conductances and converters are real, so only a chip that changes nothing does."""
-        converts = self.inputs is not None or self.weights is not None or self._reads_tiles
+        converts = self.inputs is not None or self.weights is not None or self.reads_tiles
         return not (converts or self._has_devices or self._updates)
 
     @property
     def needs_programming(self) -> bool:
-        return self._has_devices
+        return self._has_devices or self.measured is not None
 
     @property
     def earliest_age(self) -> float:
@@ -392,31 +354,14 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         return self.hardware.device is not None and self.hardware.device.ages
 
     def check_age(self, seconds: float) -> None:
+        if self.measured is not None:
+            raise ValueError(
+                f'"{display(self.name)}" holds measured conductances, which cannot be aged. Write those that you '
+                "measured at that age, or call ann.hardware.program to go back to simulated devices."
+            )
         if self.hardware.device is not None:
             self.hardware.device.check_age(seconds)
 
 
 def _in_tile_units(kind: type[Chain], effects: Sequence[nn.Module]) -> Chain | None:
     return kind(Normalize(), *effects, Rescale()) if effects else None
-
-
-@Calculation
-def _compensated(scale: Expr, error: Expr, strength: Expr) -> tuple[Expr, Expr]:
-    return scale * error, scale / strength
-
-
-def _scaled(matrix: Tensor, factor: float) -> tuple[Tensor]:
-    return (matrix * factor,)
-
-
-def _unit_of_each_weight(scales: Tensor, tiles: Tiles) -> tuple[Tensor]:
-    return (torch.cat([s[:, None].expand(-1, n) for s, n in zip(scales.T, tiles.sizes, strict=True)], 1),)
-
-
-def _noisy(noise: Chain, matrix: Tensor, scales: Tensor, tiles: Tiles) -> tuple[Tensor]:
-    if len(tiles.sizes) == 1:
-        return (noise(matrix, unit=scales),)
-    stacks = tiles.stacks(matrix)
-    units = scales[..., None].split([stack.shape[1] for stack in stacks], 1)
-    pieces = [noise(stack, unit=unit).flatten(1) for stack, unit in zip(stacks, units, strict=True)]
-    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, 1),)

@@ -2,59 +2,135 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from analognn.hardware.crossbar.circuit.wires import ArrayGrid
 from analognn.hardware.tiles import Tiles, cut
-from analognn.kernels import noise_scope, normal, uniform
+from analognn.kernels import noise_scope, normal, straight_through, uniform
 
 if TYPE_CHECKING:
     from analognn.hardware.crossbar.layer import CrossbarLayer
 
-
-def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> tuple[Tensor, Tensor]:
-    """The weights that the chip holds now and their scales, both with the drift compensation."""
-    held, scales = torch.empty_like(matrix), layer.mapping.scales(matrix, tiles).clone()
-    now, new = layer.age, layer.earliest_age
-    for index, (tile, out) in enumerate(zip(tiles.split(matrix), tiles.split(held), strict=True)):
-        scale = scales[:, index, None]
-        target = tile / scale
-        aged = _written(layer, target, index, now)
-        if layer.hardware.drift_compensation and now != new:
-            scale *= _strength(layer, _written(layer, target, index, new), index, new) / _strength(
-                layer, aged, index, now
-            )
-        out.copy_(aged * scale)
-    return held, scales
+# Of programming through the wires. Each leaves about a fifth of the error, in the largest usual array.
+_ROUNDS, _ROUNDS_IN_TRAINING = 12, 2
 
 
-def _written(layer: CrossbarLayer, weights: Tensor, index: int, age: float) -> Tensor:
-    """What one tile holds at `age` after `weights` in [-1, 1] were written to it."""
+def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> list[tuple[Tensor, Tensor]]:
+    """For each slice, the weights that the chip holds now and their scales, both with the drift compensation."""
+    chip, now, new = layer.hardware, layer.age, layer.earliest_age
+    if layer.measured is not None:
+        layer.measured.check(layer.name, chip, matrix)
+    scales, columns = layer.mapping.scales(matrix, tiles), array_columns(chip, tiles)
+    slices = [(torch.empty_like(matrix), scales * factor) for factor in layer.mapping.recombination(*chip.window)[0]]
+    for index, (tile, start) in enumerate(tiles.placed(matrix)):
+        targets = targets_of(layer, tile / scales[:, index, None], columns)
+        aged = _seen(layer, present(layer, targets, index, start, now), columns)
+        compensates = chip.drift_compensation and now != new
+        fresh = _seen(layer, _written(layer, targets, index, new), columns) if compensates else aged
+        for number, (held, slice_scales) in enumerate(slices):
+            scale, place = slice_scales[:, index, None], (index, number)
+            if compensates:
+                scale *= _strength(layer, fresh[number], place, new, columns) / _strength(
+                    layer, aged[number], place, now, columns
+                )
+            held.narrow(1, start, tile.shape[1]).copy_(aged[number] * scale)
+    return slices
+
+
+def array_columns(chip: Any, tiles: Tiles) -> tuple[int, ...]:
+    """The outputs of each array of a tile. The groups of a convolution have inputs, and so arrays, of their own."""
+    product = tiles.product
+    return cut(product.outputs // product.groups, chip.cols) * product.groups
+
+
+def targets_of(layer: CrossbarLayer, weights: Tensor, columns: Sequence[int]) -> Tensor:
+    """What the devices of one tile are set to for `weights` in [-1, 1], in the unit of the chip's window."""
     chip = layer.hardware
-    low, high = (0.0, 1.0) if chip.device is None else chip.device.window
-    planes = layer.mapping.to_conductances(weights, low, high)
+    planes = layer.mapping.to_conductances(weights, *chip.window)
+    if chip.wires is None or chip.wires.programming == "blind":
+        return planes
+    grid = ArrayGrid([weights.shape[1]], columns)
+    return grid.to_planes(_raised(chip, grid.to_arrays(planes), _ROUNDS)[0])
+
+
+def expected_readings(layer: CrossbarLayer, weights: Tensor, tiles: Tiles) -> list[Tensor]:
+    """What each slice of a whole layer holds for `weights` in [-1, 1], with perfect devices. It has a gradient."""
+    chip = layer.hardware
+    planes = layer.mapping.to_conductances(weights, *chip.window)
+    if chip.wires is not None:
+        grid = ArrayGrid(tiles.sizes, array_columns(chip, tiles))
+        arrays = grid.to_arrays(planes)
+        if chip.wires.programming == "blind":
+            planes = planes * grid.to_planes(_shares(chip, arrays))
+        else:
+            planes = grid.to_planes(torch.mul(*_raised(chip, arrays, _ROUNDS_IN_TRAINING)))
+    return [layer.mapping.to_weights(part, *chip.window) for part in planes.chunk(chip.slices)]
+
+
+def present(layer: CrossbarLayer, targets: Tensor, index: int, start: int, age: float) -> Tensor:
+    """What the devices of the tile from row `start` on hold at `age`, or were measured to hold."""
+    planes = _written(layer, targets, index, age)
+    if layer.measured is None:
+        return planes
+    measured = layer.measured.planes.narrow(2, start, planes.shape[2]).to(planes) / layer.hardware.microsiemens
+    return torch.where(measured.isnan(), planes, measured)
+
+
+def _written(layer: CrossbarLayer, planes: Tensor, index: int, age: float) -> Tensor:
+    chip, shape = layer.hardware, planes.shape
 
     def draw(name: str, distribution: Callable[..., Tensor] = normal) -> Tensor:
-        return distribution(
-            planes.shape, layer.key(f"tile {index}: {name}"), dtype=weights.dtype, device=weights.device
-        )
+        return distribution(shape, layer.key(f"tile {index}: {name}"), dtype=planes.dtype, device=planes.device)
 
     if chip.device is not None:
         planes = chip.device.conductance(planes, age, draw)
     if chip.stuck_off or chip.stuck_on:
-        fate = draw("stuck", uniform)
+        fate, (low, high) = draw("stuck", uniform), chip.window
+        low = low if chip.on_off_ratio is None else high / chip.on_off_ratio
         planes = planes.masked_fill(fate < chip.stuck_off, low).masked_fill(fate > 1 - chip.stuck_on, high)
-    return layer.mapping.to_weights(planes, low, high)
+    return planes
 
 
-def _strength(layer: CrossbarLayer, weights: Tensor, index: int, age: float) -> Tensor:
+def _seen(layer: CrossbarLayer, planes: Tensor, columns: Sequence[int]) -> list[Tensor]:
+    """What each slice of one tile adds to its columns' sums, through the exact wires."""
+    chip = layer.hardware
+    if chip.wires is not None:
+        grid = ArrayGrid([planes.shape[2]], columns)
+        arrays = grid.to_arrays(planes) * chip.microsiemens
+        planes = grid.to_planes(chip.wires.transfer(_paired(chip, arrays)).view(arrays.shape)) / chip.microsiemens
+    return [layer.mapping.to_weights(part, *chip.window) for part in planes.chunk(chip.slices)]
+
+
+def _paired(chip: Any, arrays: Tensor) -> Tensor:
+    return arrays.unflatten(-3, (-1, 2)) if chip.wires.topology == "B" else arrays
+
+
+def _shares(chip: Any, arrays: Tensor) -> Tensor:
+    return chip.wires.shares(_paired(chip, arrays), chip.microsiemens).reshape(arrays.shape)
+
+
+def _raised(chip: Any, targets: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
+    """The conductances that read as `targets` through the ladders, as far as the window allows, and their shares."""
+    raised = targets
+    for _ in range(rounds):
+        shares = _shares(chip, raised.detach())
+        raised = (targets.detach() / shares).clamp_max(chip.window[1])
+    # A device at the top of its window keeps its gradient, or a column's largest weight could never shrink.
+    return straight_through(raised, targets / shares), shares
+
+
+def _strength(
+    layer: CrossbarLayer, weights: Tensor, place: tuple[int, int], age: float, columns: Sequence[int]
+) -> Tensor:
     """For each output, the mean magnitude that its tile reads out when the rows are driven one at a time."""
-    readings, operands = layer.array.probe(layer.needs, weights)
+    (index, number), (readings, operands) = place, layer.array.probe(layer.needs, weights)
     if layer.outputs is not None:
-        with noise_scope(layer.key(f"tile {index}: probe at {float(age)}")):
+        operands |= layer.adc_operands(index, number, columns, -1, weights.device)
+        with noise_scope(layer.key(f"tile {index}: probe at {float(age)}" + (f", slice {number}" if number else ""))):
             readings = layer.outputs(readings, unit=weights.new_ones(()), **operands)
     parts = readings.abs().mean(0).split(cut(len(weights), layer.hardware.cols))
     return torch.cat([part.mean().expand(len(part)) for part in parts]).clamp_min(1e-4)[:, None]

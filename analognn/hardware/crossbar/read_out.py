@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
+import torch
 from torch import Tensor, nn
 
+from analognn.hardware.crossbar.circuit.adc_tables import Thresholds
 from analognn.hardware.crossbar.part import Part
+from analognn.kernels import normal
 from analognn.nn import Clamp, GaussianNoise
 from analognn.precision import Quantize
 
@@ -35,9 +39,27 @@ class ReadOut(Part):
         """What happens to a tile's sums after they left the array, in the tile's units."""
         chip, bound = self.chip, self.chip.out_bound
         effects: list[nn.Module] = [GaussianNoise(chip.out_noise)] if chip.out_noise else []
-        if bound is not None:
+        if chip.adc is not None:
+            effects.append(Thresholds(chip.adc_bits, bound))
+        elif bound is not None:
             effects.append(Clamp(-bound, bound) if chip.adc_bits is None else Quantize(chip.adc_bits, bound))
         return effects
+
+    @property
+    def top(self) -> float:
+        """The largest reading, in the tile's units."""
+        return self.chip.out_bound * (1 if self.chip.adc is None else 1 - 2.0**-self.chip.adc_bits)
+
+    def tables(self, key: int, columns: Sequence[int], device: torch.device) -> Tensor:
+        """The thresholds of one tile's ADCs, for all outputs or for each. `columns` are its arrays' sizes."""
+        adc, shared = self.chip.adc, self.chip.adc.columns_each
+        if shared is None:
+            uses = [1]
+        else:
+            uses = [min(shared, size - start) for size in columns for start in range(0, size, shared)]
+        draw = partial(normal, key=key, dtype=torch.float64, device="cpu")
+        tables = adc.tables(self.chip.adc_bits, len(uses), draw).float()
+        return tables.repeat_interleave(torch.tensor(uses, device="cpu"), 0).to(device)
 
     def read(self, convert: Callable[..., Tensor], sums: Tensor, total: Tensor | None) -> Tensor:
         """`total`, the digital sum so far or None, plus this tile's reading. All are in the model's units.

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from analognn._wording import suggest
-from analognn.graph import GraphError, Network
+from analognn.graph import GraphError
 from analognn.graph.introspect import display
-from analognn.hardware.targets import chip_layers, targets_of
+from analognn.hardware.targets import layers_by_name
 
 
 def read_ranges(net: nn.Module, only: Any = None) -> dict[str, float | None]:
@@ -37,7 +37,7 @@ def read_ranges(net: nn.Module, only: Any = None) -> dict[str, float | None]:
         >>> ann.hardware.read_ranges(net)["0"] == x.abs().max().item()
         True
     """
-    return {name: layer.module.read_input_range() for name, layer in _by_name(net, "read_ranges", only).items()}
+    return {name: layer.module.read_input_range() for name, layer in layers_by_name(net, "read_ranges", only).items()}
 
 
 def write_ranges(net: nn.Module, values: Mapping[str, float | None]) -> None:
@@ -58,7 +58,7 @@ def write_ranges(net: nn.Module, values: Mapping[str, float | None]) -> None:
         >>> ann.hardware.read_ranges(net)
         {'0': 4.0, '2': 2.5}
     """
-    layers = _by_name(net, "write_ranges", None)
+    layers = layers_by_name(net, "write_ranges", None)
     if not isinstance(values, Mapping):
         raise TypeError(f"write_ranges got {values!r}. Give a dict from each layer's name to its range.")
     changes: list[tuple[Any, float]] = []
@@ -80,14 +80,3 @@ def write_ranges(net: nn.Module, values: Mapping[str, float | None]) -> None:
         changes.append((module, float(value)))
     for module, value in changes:
         module.write_input_range(value)
-
-
-def _by_name(net: nn.Module, caller: str, only: Any) -> dict[str, Any]:
-    """Where a module contains several networks, a layer's name starts with the path of its network."""
-    targets = targets_of(net, caller, only)
-    paths = {id(module.source): path for path, module in net.named_modules() if isinstance(module, Network)}
-    return {
-        f"{paths[id(planner.source)]}.{layer.name}" if len(paths) > 1 else layer.name: layer
-        for planner, conversion, chosen in targets
-        for layer in chip_layers([conversion], chosen)
-    }

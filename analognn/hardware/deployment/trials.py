@@ -53,6 +53,8 @@ class Trials:
         self.possible = {name for one in self._channels.values() for name in one.remedies()} | {GAINS}
         self.possible |= {PATCHES} if self._with_patches else set()
         self.possible |= {RANGES} if any(range_of(module) for module in self._channels) else set()
+        if any(getattr(module, "measured", None) for module in self._channels):  # the others would change the devices
+            self.possible &= {GAINS, PATCHES, RANGES}
         self._fitted: dict[frozenset[str], dict[Any, _Fitted]] = {frozenset(): self._state()}
         self._scores: dict[frozenset[str], float] = {}
         self.calibrated = self.run()

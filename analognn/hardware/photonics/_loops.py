@@ -1,7 +1,8 @@
-"""The two sequential loops behind `clements`, compiled by Numba on first use."""
+"""The sequential loops behind `clements`, compiled by Numba on first use."""
 
 from __future__ import annotations
 
+import cmath
 import math
 
 import numpy as np
@@ -51,16 +52,48 @@ def null(unitaries: np.ndarray, steps: np.ndarray, theta: np.ndarray, phi: np.nd
 
 
 @_compile
-def propagate(fields: np.ndarray, modes: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
-    """Send the columns of `fields` through each mesh, in place. The angles are θ, φ and those of the two splitters."""
+def _mzi(inner: complex, outer: complex, c1: float, s1: float, c2: float, s2: float) -> tuple[complex, ...]:
+    """Its matrix row by row, from the phasors of θ and φ, and the cosine and sine of each splitter's angle."""
+    a, b = (c1 * c2 * inner - s1 * s2) * outer, 1j * (s1 * c2 * inner + c1 * s2)
+    return a, b, 1j * (c1 * s2 * inner + s1 * c2) * outer, c1 * c2 - s1 * s2 * inner
+
+
+@_compile
+def propagate(fields: np.ndarray, modes: np.ndarray, cos: np.ndarray, sin: np.ndarray, kept: float) -> None:
+    """Send the columns of `fields` through each mesh, in place.
+
+    The angles are θ, φ and those of the two splitters. Each MZI passes the share `kept` of the field.
+    """
     for index in range(len(fields)):
         u = fields[index]
         for k in range(len(modes)):
             inner, outer = complex(cos[0, index, k], sin[0, index, k]), complex(cos[1, index, k], sin[1, index, k])
-            c1, s1, c2, s2 = cos[2, index, k], sin[2, index, k], cos[3, index, k], sin[3, index, k]
-            a, b = (c1 * c2 * inner - s1 * s2) * outer, 1j * (s1 * c2 * inner + c1 * s2)
-            c, d = 1j * (c1 * s2 * inner + s1 * c2) * outer, c1 * c2 - s1 * s2 * inner
+            first = kept * cos[2, index, k], kept * sin[2, index, k]
+            a, b, c, d = _mzi(inner, outer, first[0], first[1], cos[3, index, k], sin[3, index, k])
             upper, lower = u[modes[k]], u[modes[k] + 1]
             for j in range(len(upper)):
                 p, q = upper[j], lower[j]
                 upper[j], lower[j] = a * p + b * q, c * p + d * q
+
+
+@_compile
+def correct(theta: np.ndarray, phi: np.ndarray, lags: np.ndarray, modes: np.ndarray, errors: np.ndarray) -> None:
+    """Change each MZI's phases in place to make up for its splitters. `lags` gains the phase that each output lacks."""
+    half = math.sqrt(0.5)
+    for index in range(len(theta)):
+        lag = lags[index]
+        for k in range(len(modes)):
+            first, second, mode = errors[0, index, k], errors[1, index, k], modes[k]
+            c1, s1 = math.cos(math.pi / 4 + first), math.sin(math.pi / 4 + first)
+            c2, s2 = math.cos(math.pi / 4 + second), math.sin(math.pi / 4 + second)
+            least, most = math.sin(first + second) ** 2, math.cos(first - second) ** 2  # of the power that stays
+            share = (math.sin(theta[index, k] / 2) ** 2 - least) / (most - least)
+            inner = 2 * math.asin(math.sqrt(min(max(share, 0.0), 1.0)))
+            a, b, _, _ = _mzi(cmath.exp(1j * inner), 1 + 0j, c1, s1, c2, s2)
+            outer = phi[index, k] + lag[mode] - lag[mode + 1] - cmath.phase(a * b.conjugate())
+            wanted = _mzi(cmath.exp(1j * theta[index, k]), cmath.exp(1j * phi[index, k]), half, half, half, half)
+            a, b, c, d = _mzi(cmath.exp(1j * inner), cmath.exp(1j * outer), c1, s1, c2, s2)
+            upper, lower = cmath.exp(1j * lag[mode]), cmath.exp(1j * lag[mode + 1])
+            lag[mode] = cmath.phase(wanted[0] * upper * a.conjugate() + wanted[1] * lower * b.conjugate())
+            lag[mode + 1] = cmath.phase(wanted[2] * upper * c.conjugate() + wanted[3] * lower * d.conjugate())
+            theta[index, k], phi[index, k] = inner, outer

@@ -83,8 +83,8 @@ def split(phases: Tensor) -> tuple[Tensor, ...]:
     return phases.split([count, count, size], dim=-1)
 
 
-def rebuild(phases: Tensor, splitter_errors: Tensor | None = None) -> Tensor:
-    """The complex matrix of each mesh. `splitter_errors`, `[2, ..., MZIs]`, are the angles ε₁ and ε₂."""
+def rebuild(phases: Tensor, splitter_errors: Tensor | None = None, loss_db: float = 0.0) -> Tensor:
+    """The complex matrix of each mesh. `splitter_errors`, `[2, ..., MZIs]`, are ε₁ and ε₂. The loss is each MZI's."""
     from analognn.hardware.photonics._loops import propagate
 
     theta, phi, screen = split(phases)
@@ -92,8 +92,21 @@ def rebuild(phases: Tensor, splitter_errors: Tensor | None = None) -> Tensor:
     splitters = math.pi / 4 + (theta.new_zeros(2, *theta.shape) if splitter_errors is None else splitter_errors)
     angles = torch.stack([theta, phi, *splitters]).reshape(4, -1, theta.shape[-1])
     fields = torch.eye(size, dtype=torch.complex128, device="cpu").repeat(angles.shape[1], 1, 1)
-    propagate(fields.numpy(), layout(size).modes, angles.cos().numpy(), angles.sin().numpy())
+    propagate(fields.numpy(), layout(size).modes, angles.cos().numpy(), angles.sin().numpy(), 10 ** (-loss_db / 20))
     return fields.reshape(*screen.shape, size).mul_(torch.complex(screen.cos(), screen.sin()).unsqueeze(-1))
+
+
+def corrected(phases: Tensor, splitter_errors: Tensor) -> Tensor:
+    """Phases that give the same matrix with these splitters, as far as each MZI can reach its split.
+
+    This is the local correction of Bandyopadhyay, Hamerly and Englund (Optica 8, 1247, 2021).
+    """
+    from analognn.hardware.photonics._loops import correct
+
+    theta, phi, screen = (part.clone() for part in split(phases.reshape(-1, phases.shape[-1])))
+    lags, errors = torch.zeros_like(screen), splitter_errors.reshape(2, *theta.shape).contiguous()
+    correct(theta.numpy(), phi.numpy(), lags.numpy(), layout(screen.shape[-1]).modes, errors.numpy())
+    return wrap(torch.cat([theta, phi, screen + lags], 1)).reshape(phases.shape)
 
 
 def wrap(phases: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from analognn.kernels import Elementwise, Noise, next_key, normal, uniform
 # The heater law φ = Γ·V², with the constants that torchonn uses, and the spread of Γ in L2ight's experiments.
 HEATER_GAIN = math.pi / 4.36**2
 HEATER_SPREAD = 0.002
+MAX_LOSS_DB = 200
 
 # Draws have the precision of float32 in any case, so they are widened only where they are used.
 _DRAWS: dict[str, Any] = {"dtype": torch.float32, "device": torch.device("cpu")}
@@ -49,6 +50,12 @@ class MZIMesh(Receiver):
             does. Without it, the detectors read the real part of whatever arrives.
         train_blocks: In training, a layer with more blocks than this simulates only so many, picked anew for each call,
             and the others borrow their errors. None simulates all, as evaluation always does.
+        correction: Whether the controller knows each splitter's error, and sets the phases to make up for it. It
+            helps complex weights a lot, and real ones little.
+        loss_db: The light that each MZI loses, in dB. The digital gain makes up for the mean path's loss, and so
+            magnifies the detectors' noise. Paths along a mesh's edges meet fewer MZIs, and come out too strong.
+        dac_bits: Each input is rounded to 2**dac_bits - 1 levels, up to the largest magnitude of its vector.
+        adc_bits: Each detector's reading is rounded to 2**adc_bits - 1 levels, up to the largest that it can have.
         power: The light that stands for a full-scale input, in W. None turns the detector's noise off; see
             `DetectorNoise`.
         bandwidth: The detector's bandwidth, in Hz.
@@ -79,6 +86,22 @@ class MZIMesh(Receiver):
         True, idle=(True,), acts_through=("crosstalk", "phase_bits", "heater_error", "phase_noise", "splitter_error")
     )
     train_blocks: int | None = setting(64, at_least=1, role="recipe")
+    correction: bool = setting(False, off=False, brings=("splitter_error",), role="remedy")
+    loss_db: float = setting(0.0, off=0.0, at_least=0)
+    dac_bits: int | None = setting(None, off=None, at_least=1, at_most=24)
+    adc_bits: int | None = setting(None, off=None, at_least=1, at_most=24)
+
+    def check(self) -> None:
+        if (lost := self.path_loss_db) > MAX_LOSS_DB:
+            raise ValueError(
+                f"MZIMesh(size={self.size}, loss_db={self.loss_db}) loses {lost:.0f} dB on the way through a block, "
+                f"and at most {MAX_LOSS_DB} dB can be simulated. loss_db is that of one MZI, such as 0.1."
+            )
+
+    @property
+    def path_loss_db(self) -> float:
+        """What light loses in the two meshes of a block. On average it meets `size - 1` MZIs in each."""
+        return 2 * (self.size - 1) * self.loss_db
 
     def build(self, product: Product) -> nn.Module:
         """Make the simulated layer for one matrix product. `ann.convert` calls this.
@@ -157,7 +180,8 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         pass cos(`psi`) of the field, and the same three for `u`. `gain` multiplies a block's readings. `mode` and
         `column` place each MZI.
         """
-        phases, psi, gains = self._plan(self._blocks(matrix, product))
+        blocks = self._blocks(matrix, product)
+        phases, psi, gains = self._plan(blocks, self._splitter_draws(blocks))
         result = {"psi": psi, "gain": gains}
         for mesh, values in zip("vu", phases, strict=True):
             result |= zip((f"{mesh}_theta", f"{mesh}_phi", f"{mesh}_output"), clements.split(values), strict=True)
@@ -176,7 +200,12 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         chip = self.programmed(matrix, product)
         return chip if self.jitter is None else self._assemble(*self._shine(chip), matrix, product)
 
-    def illumination(self, x: Tensor, transfer: Transfer, product: Product) -> tuple[Tensor, Tensor]:
+    @property
+    def largest_reading(self) -> float:
+        """A block keeps the length of its input at most, and the light that is left is what is converted."""
+        return math.sqrt(self.hardware.size) * 10 ** (-self.hardware.path_loss_db / 20)
+
+    def illumination(self, x: Tensor, transfer: Transfer, product: Product, first: int = 0) -> tuple[Tensor, Tensor]:
         """Balanced homodyne detection, with a local oscillator as strong as a full-scale input.
 
         For an output field z, the pair's currents differ by 2·Re z and add up to 1 + |z|², in units of `power`.
@@ -187,12 +216,17 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         light = readings = product.per_output(weights)
         for part in (transfer.matrix, transfer.spill):
             for start in range(0, part.shape[1], size):
-                field = product(x, part[:, start : start + size], start=start)
+                field = product(x, part[:, start : start + size], start=first + start)
                 field = field.abs() if field.is_complex() else field
                 light = torch.addcmul(light, field, field)
         return (light / 2, readings) if x.is_complex() else (light / 4, readings / 4)
 
-    def _plan(self, blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _splitter_draws(self, blocks: Tensor) -> Tensor | None:
+        count, size = blocks.shape[:2]
+        shape = 2, 2, count, size * (size - 1) // 2
+        return normal(shape, self.key("splitters"), **_DRAWS) if self.hardware.splitter_error else None
+
+    def _plan(self, blocks: Tensor, splitter_draws: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The phases of both meshes, those of the attenuators, and the gains."""
         count, size = blocks.shape[:2]
         empty = partial(blocks.new_empty, dtype=torch.float64)
@@ -202,7 +236,9 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
             # Each pair of singular vectors has a free phase. Fixing it keeps LAPACK's choice out of the chip's errors.
             signs = u.gather(-2, u.abs().argmax(-2, keepdim=True)).sgn()
             exact = clements.decompose(torch.stack([vh * signs.mT, u * signs.conj()]))
-            gains[piece] = largest = singular[:, 0]
+            if self.hardware.correction and splitter_draws is not None:
+                exact = clements.corrected(exact, self.hardware.splitter_error * _double(splitter_draws[:, :, piece]))
+            gains[piece] = (largest := singular[:, 0]) * 10 ** (self.hardware.path_loss_db / 20)
             angles = torch.acos(singular / torch.where(largest > 0, largest, 1).unsqueeze(-1))
             phases[:, piece], psi[piece] = (math.tau * self.dac(one / math.tau) for one in (exact, angles))
         return phases, psi, gains
@@ -210,15 +246,12 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
     def _write(self, blocks: Tensor) -> _Chip:
         """The phase errors of torchonn (Gu et al., L2ight, 2021), in its order, and neurophox's splitter errors."""
         hardware, pieces = self.hardware, _pieces(blocks)
-        phases, psi, gains = self._plan(blocks)
+        phases, psi, gains = self._plan(blocks, draws := self._splitter_draws(blocks))
         if hardware.heater_error:
             self._heat(phases, "heaters", pieces)
             self._heat(psi, "attenuators", pieces)
         for piece in pieces if hardware.crosstalk else ():
             phases[:, piece] += hardware.crosstalk * clements.neighbour_heat(phases[:, piece])
-        draws = None
-        if hardware.splitter_error:
-            draws = normal((2, *clements.split(phases)[0].shape), self.key("splitters"), **_DRAWS)
         return _Chip(phases, draws, psi.cos(), gains, blocks)
 
     def _heat(self, phases: Tensor, stream: str, pieces: list[slice]) -> None:
@@ -236,7 +269,7 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
             if self.jitter is not None and jitter is not None:
                 phases = self.jitter(phases, draws=jitter[:, piece])
             errors = None if draws is None else self.hardware.splitter_error * _double(draws[:, :, piece])
-            first, second = clements.rebuild(phases, errors)
+            first, second = clements.rebuild(phases, errors, self.hardware.loss_db)
             fields = second @ (first * (chip.attenuations[piece] * chip.gains[piece, None]).unsqueeze(-1))
             if self.hardware.phase_lock:
                 overlap = (fields * _double(chip.targets[piece]).conj()).sum(-1, keepdim=True)

@@ -36,6 +36,8 @@ class RingBank(Receiver):
         detuning_bits: The resolution of the detuning over [0, `max_detuning`], in bits. None does not round.
         detuning_error: The fixed spread of each ring's resonance that calibration leaves, in radians.
         detuning_noise: The jitter of each detuning in radians, drawn afresh for each call.
+        dac_bits: Each input is rounded to 2**dac_bits - 1 levels, up to the largest magnitude of its vector.
+        adc_bits: Each detector's reading is rounded to 2**adc_bits - 1 levels, up to the largest that it can have.
         power: The light that stands for a full-scale input, in W. None turns the detector's noise off; see
             `DetectorNoise`.
         bandwidth: The detector's bandwidth, in Hz.
@@ -64,6 +66,8 @@ class RingBank(Receiver):
     detuning_bits: int | None = setting(8, off=None, at_least=1, at_most=24)
     detuning_error: float = setting(0.001, off=0.0, at_least=0)
     detuning_noise: float = setting(0.001, off=0.0, at_least=0)
+    dac_bits: int | None = setting(None, off=None, at_least=1, at_most=24)
+    adc_bits: int | None = setting(None, off=None, at_least=1, at_most=24)
 
     def check(self) -> None:
         low, high = self.weight_range
@@ -153,9 +157,17 @@ class RingLayer(PhotonicLayer[RingBank]):
         each = gains.repeat_interleave(min(self.hardware.size, product.rows), dim=1)[:, : product.rows]
         return Transfer(each * (drop - through), gains, each.square() * (drop + through))
 
-    def illumination(self, x: Tensor, transfer: Transfer, product: Product) -> tuple[Tensor, Tensor]:
+    @property
+    def largest_reading(self) -> float:
+        return self.hardware.size * max(-self.weight_range[0], self.weight_range[1])
+
+    def passes(self, x: Tensor, product: Product) -> list[tuple[Tensor, Tensor | float]]:
+        """The second is made only for a vector with a negative entry."""
+        return [(x.relu(), 1.0), ((-x).relu(), -(x.amin(sample_axes(product), keepdim=True) < 0).to(x.dtype))]
+
+    def illumination(self, x: Tensor, transfer: Transfer, product: Product, first: int = 0) -> tuple[Tensor, Tensor]:
         """Both ports make shot noise, so a zero weight is noisy too. A second pass adds a second set of readings."""
         passes = 1 + (x.amin(sample_axes(product), keepdim=True) < 0).to(x.dtype)
         # The clamp is for convolutions by FFT or Winograd, whose rounding can take a sum of powers below zero.
-        light = product(x.abs(), transfer.spill).clamp_(min=0)
+        light = product(x.abs(), transfer.spill, start=first).clamp_(min=0)
         return light, passes * product.per_output(transfer.gains.square().sum(1))

@@ -1,0 +1,1 @@
+"""The conductances of a crossbar's devices, on their way to a lab and back."""
