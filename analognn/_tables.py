@@ -55,12 +55,14 @@ def read_points(
 
 
 def read_grid(path: str | os.PathLike[str], height: int, width: int, decimal: str | None = None) -> list[list[float]]:
-    """A table of a known size, row by row."""
+    """A table of a known size, row by row. It may have NaN for what was not measured."""
     layout = f"{height} row(s) of {width} number(s), without row or column numbers"
     with _reading(path, width, layout, decimal) as (rows, decimal):
         if len(rows) != height:
             raise ValueError(f"it has {len(rows)} rows of numbers, from line {rows[0].line} on. Save {layout}.")
-        return [[_value(cell, decimal, row) for cell in row.cells] for row in rows]
+        return [
+            [math.nan if cell.lower() == "nan" else _value(cell, decimal, row) for cell in row.cells] for row in rows
+        ]
 
 
 @contextmanager
@@ -82,7 +84,7 @@ def _reading(
 def _table(text: str, width: int, layout: str) -> tuple[list[_Row], str]:
     """The rows that hold points, and what separates their cells. `layout` describes the columns for an error."""
     lines = [
-        (number, line)
+        (number, line.rstrip("".join(_DELIMITERS)) if width == 1 else line)
         for number, line in enumerate(re.split(r"\r\n|\r|\n", text.replace("−", "-")), start=1)
         if line.strip(' \t;,|"\x1a\u00a0') and not _REMARK.match(line)
     ]

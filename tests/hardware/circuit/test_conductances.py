@@ -153,6 +153,13 @@ def test_files_as_a_lab_saves_them(tmp_path):
     after = read_conductances(net)["0"]
     assert [tile["present"][1].tolist() for tile in after[2:]] == [[[1.5, 2], [3, 4.25]], [[1.5], [2.25]]]
     assert torch.equal(after[2]["present"][0], before[2]["present"][0])
+    wide.write_text("NaN,7\n8,nan\n")
+    narrow.write_text("5.5,\n6,\n")
+    write_conductances(net, tmp_path)
+    assert [tile["present"][1].tolist() for tile in read_conductances(net)["0"][2:]] == [
+        [[1.5, 7], [8, 4.25]],
+        [[5.5], [6]],
+    ]
     for text, words in ("0,1\n1,2\n3,4", "3 rows of numbers"), ("0,1,2\n1,3,4", "not two numbers|no line holds"):
         wide.write_text(text)
         with pytest.raises(ValueError, match=rf"tile2.*({words}).*without row or column numbers"):
