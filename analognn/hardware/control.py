@@ -17,6 +17,7 @@ from analognn._wording import suggest
 from analognn.graph.introspect import Conversion, display
 from analognn.hardware import after_step
 from analognn.hardware.chip_row import ChipRow
+from analognn.hardware.crossbar.circuit.measured import refuse_measured
 from analognn.hardware.layer import ProgrammedLayer
 from analognn.hardware.targets import (
     chip_layers,
@@ -180,7 +181,8 @@ def evaluate_chips(
     Raises:
         TypeError: `chips` or `ages` is of the wrong type.
         ValueError: Either is empty, the device does not cover an age, or the metric returns nothing. Or the metric last
-            ran a layer at another seed or age, or in a training mode that passes the devices by.
+            ran a layer at another seed or age, or in a training mode that passes the devices by. Or a layer holds
+            measured conductances.
 
     Example:
         >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
@@ -199,6 +201,7 @@ def evaluate_chips(
     times = None if ages is None else [_checked_age(age) for age in ages]
     if not seeds or times == []:
         raise ValueError(f"evaluate_chips got chips={chips!r} and ages={ages!r}. It needs at least one of each.")
+    refuse_measured(net.modules(), "evaluate_chips", "draws simulated ones for each chip")
     if times:
         _ageing(net, times)
     moments: list[Any] = times or [None]

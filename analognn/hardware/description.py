@@ -276,6 +276,8 @@ class Description:
     def _check_names(cls, names: Iterable[str]) -> None:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in names:
+            if not known and (kinds := [key for key, kind in _kinds.items() if issubclass(kind, cls) and kind != cls]):
+                raise ValueError(f'The setting {name!r} of a {cls.__name__} needs a "kind", one of {quoted(kinds)}.')
             if name not in known:
                 raise ValueError(f"{cls.__name__} has no setting {name!r}. {suggest(name, known)}")
 

@@ -157,6 +157,10 @@ class ChipLayer(nn.Module, Generic[H]):
     def drift(self, seconds: float, product: Product) -> None:
         """Set the time since programming."""
 
+    def weights_to_map(self, matrix: Tensor, product: Product) -> Tensor:
+        """What `forward` makes of the weights before it maps them to devices."""
+        return matrix
+
     def chip_points(self, product: Product) -> dict[str, ChipPoint]:
         """The points that `on_chip` can name. `forward` must take their tensors through `product.site`."""
         return {}

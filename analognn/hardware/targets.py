@@ -140,4 +140,5 @@ def matrix_for_the_chip(layer: Any) -> torch.Tensor:
     """The trained weights, as `adapt` has changed them for the chip."""
     matrix, adapted = dense(layer.product.read()), layer.module.digital_corrections
     with torch.no_grad():
-        return matrix if adapted is None else adapted.for_the_chip(matrix, layer.product)[0]
+        matrix = matrix if adapted is None else adapted.for_the_chip(matrix, layer.product)[0]
+        return layer.module.weights_to_map(matrix, layer.product)

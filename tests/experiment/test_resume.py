@@ -65,7 +65,7 @@ def test_a_run_killed_with_sigkill_resumes_to_the_same_weights(study):
 @pytest.mark.parametrize(
     "lines",
     [
-        *(f'hardware.name = "{name}"' for name in HARDWARE),
+        *(f'hardware.name = "{name}"' for name in HARDWARE if name != "isaac"),  # "prime" has its parts, and is faster
         "hardware.autorange = true",
         'hardware.name = "pcm"\nhardware.age = 3600\ntraining.optimizer = "sgd"',
         'hardware.name = "pcm"\ntraining.hardware_aware = false',

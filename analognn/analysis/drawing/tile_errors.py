@@ -12,7 +12,6 @@ from analognn._wording import suggest
 from analognn.graph import GraphError
 from analognn.graph.introspect import display
 from analognn.hardware.conductances.exchange import crossbar_layers
-from analognn.hardware.crossbar.programming import array_columns
 from analognn.hardware.crossbar.slices import unit_of_each_weight
 from analognn.hardware.targets import matrix_for_the_chip
 from analognn.hardware.tiles import Tiles, cut
@@ -67,7 +66,7 @@ def draw_tiles(net: nn.Module, layer: str) -> Figure:
     for axes, (title, (values, limit)) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
         image = axes.imshow(values.T.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
         figure.colorbar(image, label="share of the column's largest weight")
-        for draw, sizes in (axes.axhline, tiles.sizes), (axes.axvline, array_columns(module.hardware, tiles)):
+        for draw, sizes in (axes.axhline, tiles.sizes), (axes.axvline, module.columns_of_tiles(product)):
             for edge in itertools.accumulate(sizes[:-1]) if len(sizes) <= _MAX_BORDERS else ():
                 draw(edge - 0.5, color="black", linewidth=0.8)
         axes.set(title=title, xlabel="column (each tile's drivers are on its left)")

@@ -25,6 +25,7 @@ from analognn.graph.introspect import (
     sandboxed,
 )
 from analognn.hardware import ChipLayer, Description, ProgrammedLayer
+from analognn.hardware.crossbar.circuit.measured import refuse_measured
 from analognn.hardware.targets import one_number
 
 
@@ -75,6 +76,7 @@ class EffectSwitches(LayerSwitches):
 
     def __init__(self, net: Network) -> None:
         super().__init__(net)
+        refuse_measured(net.modules(), 'sensitivity(by="effect")', "cannot take an effect out of them")
         self._chips: dict[MappedLayer, tuple[Description, float | None]] = {}  # with their ages
         for layer in self._edits.layers():
             adapted = getattr(layer.module, "digital_corrections", None)

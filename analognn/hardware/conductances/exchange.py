@@ -60,7 +60,8 @@ def write_conductances(
     """Put measured conductances in the place of the simulated ones. If any is refused, nothing changes.
 
     Evaluation then uses them, with the chip's wires, noise and converters. They are in the `state_dict`, and last until
-    `program`. If the weights or their mapping change meanwhile, evaluation raises.
+    `program`. If the weights or their mapping change meanwhile, evaluation raises. They count as measured at the chip's
+    present age. For those of an old chip, call `drift` first, or there is no drift compensation.
 
     Args:
         net: A network with layers on a `Crossbar`, or a module that contains one.
@@ -108,7 +109,7 @@ def crossbar_layers(net: nn.Module, caller: str, only: Any) -> dict[str, Any]:
 
 def _tiling(layer: Any) -> tuple[Tiles, tuple[int, ...]]:
     tiles = Tiles(layer.product, cut(layer.product.rows, layer.module.hardware.rows))
-    return tiles, array_columns(layer.module.hardware, tiles)
+    return tiles, array_columns(layer.module.hardware, layer.product)
 
 
 def _shapes(layer: Any) -> list[tuple[int, int, int]]:

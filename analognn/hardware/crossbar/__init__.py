@@ -122,9 +122,13 @@ class Crossbar(Description):
         """Make a chip like ISAAC (Shafiee et al., ISCA 2016).
 
         Sourced, from CrossSim's configuration of it: arrays of 128 x 128, 16-bit weights with 2 bits to a cell and an
-        offset, devices of 2 kΩ to 2 MΩ, 16-bit inputs with one bit to a pass, and a conversion of each pass. Ours: a
+        offset, an on/off ratio of 1,000, 16-bit inputs with one bit to a pass, and a conversion of each pass. Ours: a
         signed ADC of 10 bits in place of an unsigned one of 9, with a step of one cell level; a digital subtraction in
         place of its reference column; and no noise, device error or wire resistance.
+
+        The ADC rounds away the current of the cells that are off, which is still subtracted. That leaves an error of 2
+        to 3% with positive inputs, which a reference column would cancel, and `on_off_ratio=None` removes. The preset
+        has no conductance of its own: for its cells of 2 kΩ, give `wires=Wires(g_max=500)`.
 
         Args:
             **settings: Those to change.
@@ -141,9 +145,10 @@ class Crossbar(Description):
         """Make a chip like PRIME (Chi et al., ISCA 2016). Fit its ADCs with `calibrate(net, batches, adc=True)`.
 
         Sourced, from CrossSim's configuration of it: arrays of 256 x 256, 8-bit weights with 4 bits to a cell in pairs,
-        devices of 1 kΩ to 20 kΩ, 6-bit inputs with 3 bits to a pass, and a calibrated 6-bit conversion of each pass.
+        an on/off ratio of 20, 6-bit inputs with 3 bits to a pass, and a calibrated 6-bit conversion of each pass.
         Ours: one ADC for a pair in place of one for each side, the ADC's range until it is fitted, and no noise, device
-        error or wire resistance.
+        error or wire resistance. It has no conductance of its own: for its cells of 1 kΩ, give
+        `wires=Wires(g_max=1000)`.
 
         Args:
             **settings: Those to change.
@@ -202,12 +207,15 @@ class Crossbar(Description):
         check_circuit(self)
 
     def imperfections(self) -> list[str]:
-        return [name for name in super().imperfections() if name != "ir_drop" or self.wires is None]
+        """A table has no other bits and no other bound, so the three are one fault."""
+        replaced = {"ir_drop": self.wires, "adc_bits": self.adc, "out_bound": self.adc}
+        return [name for name in super().imperfections() if replaced.get(name) is None]
 
     def without(self, names: Collection[str]) -> Self:
         """An ADC needs a bound. To lose only its saturation, it gets many more levels with the same step."""
         bits, bound = self.adc_bits, self.out_bound
         names = {*names, "ir_drop"} if self.wires and "wires" in names else names  # or the formula would come back
+        names = {*names, "adc_bits", "out_bound"} if self.adc and "adc" in names else names
         if (
             "out_bound" not in names
             or "adc_bits" in names

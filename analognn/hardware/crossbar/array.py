@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from analognn.hardware.analog_product import Array
-from analognn.hardware.crossbar.banks import Bank
+from analognn.hardware.crossbar.banks import Bank, ones
 from analognn.hardware.crossbar.effects import IRDrop, ReadNoise
 from analognn.hardware.crossbar.input_coding import streamed_power
 from analognn.hardware.crossbar.part import Part
@@ -51,7 +51,11 @@ class CrossbarArray(Part, Array):
     def columns(self, needs: Collection[str], bank: Bank, scales: Tensor) -> tuple[Tensor, ...]:
         """What `operands` takes from the weights: their magnitudes and, if needed, their exposure to IR drop."""
         exposure = [bank.per_row(IRDrop.exposure)] if "exposed" in needs else []
-        return tuple(_columns(bank.tiled(), bank.per_output(scales), *exposure))
+        sizes, *exposed = _columns(bank.tiled(), bank.per_output(scales), *exposure)
+        if self.chip.on_off_ratio is not None and self.chip.mapping == "differential":
+            low, high = self.chip.window  # what both devices of a pair conduct cancels in the sum, but not in these
+            sizes = sizes + 2 * (high / self.chip.on_off_ratio - low) / (high - low) * bank.per_row(ones).to(sizes)
+        return sizes, *exposed
 
     def operands(
         self, needs: Collection[str], bank: Bank, limit: Tensor, columns: tuple[Tensor, ...]

@@ -138,7 +138,7 @@ def _per_row(values: Callable[[int, Tensor], Tensor], windows: Windows, dtype: t
     return rows[0] if len(rows) == 1 else torch.stack(rows)[:, None]
 
 
-def _ones(rows: int, like: Tensor) -> Tensor:
+def ones(rows: int, like: Tensor) -> Tensor:
     return like.new_ones(rows)
 
 
@@ -152,7 +152,7 @@ class _SideBySide(torch.autograd.Function):
         grouped = matrix.unflatten(0, (groups, -1))
         result = torch.stack([grouped.narrow(2, start, windows.width) for start in windows.starts], 1)
         if not windows.are_full:
-            result *= _per_row(_ones, windows, matrix.dtype, matrix.device)
+            result *= _per_row(ones, windows, matrix.dtype, matrix.device)
         return result.flatten(0, 2)
 
     @staticmethod

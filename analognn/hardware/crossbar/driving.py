@@ -51,9 +51,7 @@ class Drive:
                 self._read(driven if factor == 1 else self._through_dac(x, wider), wider, sums)
                 return sums
 
-            y = managed(
-                attempt, layer.hardware.dac_bits, array_columns(layer.hardware, self._tiles), product.channel_dim
-            )
+            y = managed(attempt, layer.hardware.dac_bits, array_columns(layer.hardware, product), product.channel_dim)
             return y if bias is None else y + product.per_output(bias).to(y.dtype)
         exact = None
         if not layer.reads_tiles and not (site := product.site("sums")).changes_values:
@@ -100,7 +98,7 @@ class Drive:
         for index, unit in enumerate(units):
             sums, operands = next(readings)
             if layer.hardware.adc is not None:
-                columns = array_columns(layer.hardware, self._tiles)
+                columns = array_columns(layer.hardware, product)
                 operands |= layer.adc_operands(index, number, columns, product.channel_dim, x.device)
             convert = partial(self._convert, product.site("sums", index), unit, operands)
             adder.add(index, partial(layer.read_out.read, convert, sums), unit)

@@ -31,7 +31,7 @@ from analognn.hardware.crossbar.effects import Normalize, Rescale
 from analognn.hardware.crossbar.input_range import own_range
 from analognn.hardware.crossbar.mapping import WeightMapping
 from analognn.hardware.crossbar.part import Part
-from analognn.hardware.crossbar.programming import program_tiles
+from analognn.hardware.crossbar.programming import array_columns, program_tiles
 from analognn.hardware.crossbar.read_out import ReadOut
 from analognn.hardware.crossbar.slices import expected_slices, slices_of
 from analognn.hardware.crossbar.update_rule import RELEASED_SIGMAS, UpdateRule, clip, harm_of_clipping
@@ -114,9 +114,23 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         }
 
     def forward(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
+        matrix = self.weights_to_map(matrix, product)
+        if self.hardware.mapping != "offset" or x.is_meta:
+            return self._multiply(x, matrix, bias, product)
+        # The offset cancels most of each sum, and half precision would leave only its rounding.
+        kind = x.device.type
+        is_cast = torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+        with torch.autocast(kind, enabled=False):
+            y = self._multiply(wide(x), matrix, None if bias is None else wide(bias), product)
+        return y.to(torch.get_autocast_dtype(kind) if is_cast else x.dtype)
+
+    def weights_to_map(self, matrix: Tensor, product: Product) -> Tensor:
         if self.trained and product.parameter is None:
             (updated,) = self.made_once("updated", partial(self._updated, matrix))
             matrix = straight_through_shared(updated, matrix)
+        return wide(matrix) if self.hardware.mapping == "offset" else matrix
+
+    def _multiply(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         input_range = self.range
         if input_range.calibrating:
             input_range.calibrate_on(x)
@@ -330,8 +344,13 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
     def takes_headroom(self) -> bool:
         return self.hardware.input_range == "per_vector"
 
+    def columns_of_tiles(self, product: Product) -> tuple[int, ...]:
+        """The groups of a convolution lie side by side, unless it matters which devices share an array."""
+        has_arrays = self.hardware.wires or self.measured
+        return array_columns(self.hardware, product) if has_arrays else cut(product.outputs, self.hardware.cols)
+
     def describe_tiles(self, product: Product) -> str:
-        rows, columns = cut(product.rows, self.hardware.rows), cut(product.outputs, self.hardware.cols)
+        rows, columns = cut(product.rows, self.hardware.rows), self.columns_of_tiles(product)
         slices = f", {self.hardware.slices} slices" if self.hardware.slices > 1 else ""
         return f"{len(rows) * len(columns)} of {rows[0]} × {columns[0]}{slices}{', measured' if self.measured else ''}"
 
@@ -356,8 +375,9 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
     def check_age(self, seconds: float) -> None:
         if self.measured is not None:
             raise ValueError(
-                f'"{display(self.name)}" holds measured conductances, which cannot be aged. Write those that you '
-                "measured at that age, or call ann.hardware.program to go back to simulated devices."
+                f'"{display(self.name)}" holds measured conductances, which cannot be aged. Call '
+                "ann.hardware.program to go back to simulated devices, then drift, and then write those that you "
+                "measured at that age."
             )
         if self.hardware.device is not None:
             self.hardware.device.check_age(seconds)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from analognn.graph import Product
 from analognn.hardware.crossbar.circuit.wires import ArrayGrid
 from analognn.hardware.tiles import Tiles, cut
 from analognn.kernels import noise_scope, normal, straight_through, uniform
@@ -24,7 +25,7 @@ def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> list[tu
     chip, now, new = layer.hardware, layer.age, layer.earliest_age
     if layer.measured is not None:
         layer.measured.check(layer.name, chip, matrix)
-    scales, columns = layer.mapping.scales(matrix, tiles), array_columns(chip, tiles)
+    scales, columns = layer.mapping.scales(matrix, tiles), array_columns(chip, tiles.product)
     slices = [(torch.empty_like(matrix), scales * factor) for factor in layer.mapping.recombination(*chip.window)[0]]
     for index, (tile, start) in enumerate(tiles.placed(matrix)):
         targets = targets_of(layer, tile / scales[:, index, None], columns)
@@ -32,18 +33,16 @@ def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> list[tu
         compensates = chip.drift_compensation and now != new
         fresh = _seen(layer, _written(layer, targets, index, new), columns) if compensates else aged
         for number, (held, slice_scales) in enumerate(slices):
-            scale, place = slice_scales[:, index, None], (index, number)
+            scale = slice_scales[:, index, None]
             if compensates:
-                scale *= _strength(layer, fresh[number], place, new, columns) / _strength(
-                    layer, aged[number], place, now, columns
-                )
+                was = _strength(layer, fresh[number], index, new, tiles.product)
+                scale *= was / _strength(layer, aged[number], index, now, tiles.product)
             held.narrow(1, start, tile.shape[1]).copy_(aged[number] * scale)
     return slices
 
 
-def array_columns(chip: Any, tiles: Tiles) -> tuple[int, ...]:
+def array_columns(chip: Any, product: Product) -> tuple[int, ...]:
     """The outputs of each array of a tile. The groups of a convolution have inputs, and so arrays, of their own."""
-    product = tiles.product
     return cut(product.outputs // product.groups, chip.cols) * product.groups
 
 
@@ -62,7 +61,7 @@ def expected_readings(layer: CrossbarLayer, weights: Tensor, tiles: Tiles) -> li
     chip = layer.hardware
     planes = layer.mapping.to_conductances(weights, *chip.window)
     if chip.wires is not None:
-        grid = ArrayGrid(tiles.sizes, array_columns(chip, tiles))
+        grid = ArrayGrid(tiles.sizes, array_columns(chip, tiles.product))
         arrays = grid.to_arrays(planes)
         if chip.wires.programming == "blind":
             planes = planes * grid.to_planes(_shares(chip, arrays))
@@ -123,14 +122,15 @@ def _raised(chip: Any, targets: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
     return straight_through(raised, targets / shares), shares
 
 
-def _strength(
-    layer: CrossbarLayer, weights: Tensor, place: tuple[int, int], age: float, columns: Sequence[int]
-) -> Tensor:
-    """For each output, the mean magnitude that its tile reads out when the rows are driven one at a time."""
-    (index, number), (readings, operands) = place, layer.array.probe(layer.needs, weights)
-    if layer.outputs is not None:
-        operands |= layer.adc_operands(index, number, columns, -1, weights.device)
-        with noise_scope(layer.key(f"tile {index}: probe at {float(age)}" + (f", slice {number}" if number else ""))):
+def _strength(layer: CrossbarLayer, weights: Tensor, index: int, age: float, product: Product) -> Tensor:
+    """For each output, the mean magnitude that its tile reads out when the rows are driven one at a time.
+
+    Only the standard tile reads it through its noise and ADC. With an offset or slices, one device is far less than a
+    step of the ADC, and a table has no level at zero. Such a chip would drive many rows at once, and resolve the mean.
+    """
+    readings, operands = layer.array.probe(layer.needs, weights)
+    if layer.outputs is not None and layer.mapping.is_direct and layer.hardware.adc is None:
+        with noise_scope(layer.key(f"tile {index}: probe at {float(age)}")):
             readings = layer.outputs(readings, unit=weights.new_ones(()), **operands)
-    parts = readings.abs().mean(0).split(cut(len(weights), layer.hardware.cols))
+    parts = readings.abs().mean(0).split(layer.columns_of_tiles(product))
     return torch.cat([part.mean().expand(len(part)) for part in parts]).clamp_min(1e-4)[:, None]

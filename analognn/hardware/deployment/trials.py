@@ -41,8 +41,14 @@ class Trials:
     def __init__(self, net: nn.Module, batches: Iterable[Any], metric: Callable[[Any], Any] | None, bar: Any) -> None:
         self.net, self.metric, self._bar = net, metric, bar
         conversions = conversions_of(net, "adapt")
-        for layer in chip_layers(conversions):
-            layer.module.set_corrections(None)
+        modules = [layer.module for layer in chip_layers(conversions)]
+        # Measured devices stand for the weights as an earlier `adapt` left them, so those must stay as they are.
+        is_measured = any(getattr(module, "measured", None) for module in modules)
+        for module in modules:
+            if is_measured and (kept := copy.deepcopy(module.digital_corrections)) is not None:
+                kept.forget_measured()
+                kept.headroom = None
+            module.set_corrections(kept if is_measured else None)
         bar.set_postfix_str("reading the batches")
         self.sample = Sample(net, holds_out=metric is None)
         with passes.calibration(conversions, Calibration()):
@@ -53,7 +59,7 @@ class Trials:
         self.possible = {name for one in self._channels.values() for name in one.remedies()} | {GAINS}
         self.possible |= {PATCHES} if self._with_patches else set()
         self.possible |= {RANGES} if any(range_of(module) for module in self._channels) else set()
-        if any(getattr(module, "measured", None) for module in self._channels):  # the others would change the devices
+        if is_measured:
             self.possible &= {GAINS, PATCHES, RANGES}
         self._fitted: dict[frozenset[str], dict[Any, _Fitted]] = {frozenset(): self._state()}
         self._scores: dict[frozenset[str], float] = {}

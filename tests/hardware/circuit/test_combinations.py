@@ -4,6 +4,7 @@ import copy
 import csv
 import pickle
 import runpy
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -66,6 +67,7 @@ CHANGES = {
 }
 
 
+@cache
 def results(chip, kind, dtype=torch.float32):
     """The digital result, and the chip's in training and in evaluation."""
     torch.manual_seed(0)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 import analognn as ann
@@ -89,7 +90,7 @@ def test_measured_values_last_until_program_and_never_serve_other_weights():
     net = build()
     simulated, state = output(net), copy.deepcopy(net.state_dict())
     write_conductances(net, values := halved(net))
-    ann.hardware.evaluate_chips(net, lambda net: output(net).sum(), chips=1, progress=False)
+    ann.analysis.sensitivity(net, lambda net: output(net).sum(), progress=False)
     assert_close(output(net), net.source(X) / 2)
     with pytest.raises(ValueError, match="cannot be aged"):
         ann.hardware.drift(net, 99)
@@ -181,3 +182,60 @@ def test_the_picture_shows_each_weights_error_and_the_tiles():
     assert len(errors.lines) == 2
     with pytest.raises(ann.GraphError, match="read_phases"):
         read_conductances(build(ann.hardware.RingBank()))
+
+
+def test_what_would_pass_the_measured_devices_by_is_refused():
+    write_conductances(net := build(), read_conductances(net))
+    with pytest.raises(ValueError, match=r"measured conductances, but evaluate_chips.*program"):
+        ann.hardware.evaluate_chips(net, lambda net: net(X).sum(), chips=1, progress=False)
+    with pytest.raises(ValueError, match=r"measured conductances, but sensitivity.*program"):
+        ann.analysis.sensitivity(net, lambda net: net(X).sum(), by="effect", progress=False)
+
+
+def test_an_old_chips_measurements_are_compensated_at_the_age_that_they_are_written_at():
+    chip = Crossbar.ideal(device=PCM(), drift_compensation=True)
+    ann.hardware.drift(old := build(chip), 3e7)
+    ann.hardware.drift(net := build(chip), 3e7)
+    write_conductances(net, read_conductances(old))
+    assert_close(output(net), output(old))
+    with pytest.raises(ValueError, match=r"program.*then drift, and then write"):
+        ann.hardware.drift(net, 4e7)
+
+
+def test_adapt_keeps_the_weights_that_the_lab_has_programmed():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(32, 16)), torch.randn(256, 32) * torch.logspace(-1, 1, 32) + 3
+    net = ann.convert(model, Crossbar(), x).eval()
+    plain = read_conductances(net)["0"][0]["target"]
+    ann.hardware.adapt(net, [x], progress=False)
+    assert not torch.allclose(read_conductances(net)["0"][0]["target"], plain)
+    errors, (tile,) = [(net(x) - model(x)).norm()], (values := read_conductances(net))["0"]
+    tile["present"] *= 0.5
+    write_conductances(net, values)
+    errors.append((net(x) - model(x)).norm())
+    ann.hardware.adapt(net, [x], progress=False)
+    assert (net(x) - model(x)).norm() < 2 * errors[0] < errors[1] / 2
+    assert torch.equal(read_conductances(net)["0"][0]["target"], tile["target"])
+
+
+@pytest.mark.filterwarnings("ignore:.*clip_sigma")
+def test_a_computed_weight_is_exported_as_it_was_clipped():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(5, 3, bias=False))
+    prune.l1_unstructured(model[0], "weight", 0.5)
+    net = ann.convert(model, Crossbar.ideal(clip_sigma=1.5, weight_bits=12), X)
+    net(X).sum().backward()
+    torch.optim.SGD(net.parameters(), 0.0).step()
+    expected = output(net.eval())
+    assert not torch.allclose(expected, model(X), atol=0.01)
+    assert_close(rebuilt((values := read_conductances(net))["0"], "present"), expected)
+    write_conductances(net, values)
+    assert_close(output(net), expected)
+
+
+def test_the_summary_counts_the_arrays_of_a_depthwise_convolution():
+    net = ann.convert(
+        nn.Sequential(nn.Conv2d(4, 8, 3, groups=4)), Crossbar(wires=Wires(), cols=3), torch.ones(1, 4, 3, 3)
+    )
+    assert len(read_conductances(net)["0"]) == 4
+    assert "4 of 9 × 2" in str(net.summary())

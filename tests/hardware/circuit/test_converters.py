@@ -234,3 +234,75 @@ def test_the_ratio_is_measured_from_the_top_of_a_devices_window():
     net = layer_on(W, device=MeasuredDevice([2, 50], [0, 0]), on_off_ratio=5, mapping="offset")
     assert ann.hardware.read_conductances(net)["(model)"][0]["target"][0].T.tolist() == (30 + 20 * W).tolist()
     assert_close(net(X), X @ W.T)
+
+
+def error_of(net, layer, x):
+    with torch.no_grad(), ann.noise_key(0):
+        y = net(x)
+        with torch.autocast("cpu", enabled=False):
+            expected = x.float() @ layer.weight.float().T
+    return float((y - expected).norm() / expected.norm())
+
+
+@pytest.mark.filterwarnings("ignore:On its chip")
+@pytest.mark.parametrize("adc", [None, SARADC()])
+def test_drift_is_compensated_where_one_device_is_less_than_a_step_of_the_adc(adc):
+    torch.manual_seed(0)
+    layer, x, errors = nn.Linear(512, 64, bias=False), torch.rand(64, 512), []
+    for converter in {"adc": adc}, {"adc_bits": None, "out_bound": None}:
+        net = ann.convert(layer, Crossbar(mapping="offset", ir_drop=0, **converter), x).eval()
+        calibrate(net, [x], adc="adc" in converter)
+        ann.hardware.drift(net, 3e7)
+        errors.append(error_of(net, layer, x))
+    assert errors[0] < 2 * errors[1] < 1
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("autocast", [True, False])
+def test_an_offset_cancels_in_half_precision(autocast, training):
+    torch.manual_seed(0)
+    dtype = torch.float32 if autocast else torch.bfloat16
+    layer, x = nn.Linear(512, 64, bias=False, dtype=dtype), torch.rand(64, 512, dtype=dtype)
+    net = ann.convert(layer, Crossbar.ideal(mapping="offset", weight_bits=12, slices=3), x).train(training)
+    with torch.autocast("cpu", enabled=autocast):
+        assert error_of(net, layer, x) < 0.005
+        y = net(x)
+    assert y.dtype == torch.bfloat16
+    y.sum().backward()
+    assert_close(layer.weight.grad, x.sum(0).expand(64, -1), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("convolution", [False, True])
+def test_the_floor_of_a_pair_adds_read_noise(convolution):
+    """With a ratio of 2, a pair holds 1 and 1/2 for a weight of 1, and the reading is doubled."""
+    layer, x = (nn.Conv1d(2, 4, 3), torch.ones(4000, 2, 3)) if convolution else (nn.Linear(6, 4), torch.ones(4000, 6))
+    nn.init.ones_(layer.weight)
+    net = ann.convert(layer, Crossbar.ideal(rows=4, on_off_ratio=2, read_noise=0.1), x).eval()
+    write_ranges(net, {"(model)": 1.0})
+    with ann.noise_key(0):
+        assert (net(x) - layer(x)).std().item() == pytest.approx(2 * 0.1 * math.sqrt(6 * 1.5), rel=0.03)
+
+
+def test_the_formula_follows_the_circuit_as_the_floor_rises():
+    torch.manual_seed(0)
+    layer, x = nn.Linear(256, 64, bias=False), torch.randn(256, 256).sign()
+    wires = ann.hardware.Wires(0, 0.35, g_max=5, topology="B")
+    chips = [Crossbar.ideal(on_off_ratio=10, **one) for one in ({"ir_drop": 1}, {"wires": wires})]
+    formula, circuit = (error_of(ann.convert(layer, chip, x).eval(), layer, x) for chip in chips)
+    assert formula == pytest.approx(circuit, rel=0.1)
+
+
+def test_a_table_is_ranked_as_one_fault():
+    torch.manual_seed(0)
+    layer, x = nn.Linear(64, 32, bias=False), torch.randn(128, 64)
+    net = ann.convert(layer, Crossbar.ideal(dac_bits=12, adc_bits=5, out_bound=10, adc=SARADC()), x).eval()
+    calibrate(net, [x])
+    ranking = ann.analysis.sensitivity(net, lambda net: -error_of(net, layer, x), by="effect", progress=False)
+    assert [row.layer for row in ranking.layers] == ["adc", "dac_bits"]
+    assert ranking.layers[0].alone == pytest.approx(ranking.analog, rel=0.05)
+    assert ranking.layers[0].without > -0.01
+
+
+def test_a_tables_setting_needs_its_kind():
+    with pytest.raises(ValueError, match=r"'mismatch' of a TableADC needs a \"kind\".*SARADC"):
+        Crossbar.from_dict({"adc": {"mismatch": 0.1}})

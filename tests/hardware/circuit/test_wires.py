@@ -236,3 +236,8 @@ def test_training_learns_round_the_wires():
 def test_an_array_that_is_too_large_is_refused():
     with pytest.raises(ValueError, match=r"2 rows and 2049 columns.*cols=512"):
         held(on_chip(torch.ones(2, 2049), wires=Wires()))
+
+
+def test_a_long_and_heavily_loaded_wire_does_not_overflow():
+    g, wires = torch.full((1024, 2), 1000.0), Wires(0, 100, sense_ohms=50)
+    assert_close(wires.transfer(g, exact=False), wires.transfer(g), rtol=1e-4, atol=1e-6)

@@ -42,10 +42,11 @@ LAYERS = {
 FIXED = [(MZIMesh, "heater_error"), (MZIMesh, "splitter_error"), (RingBank, "detuning_error")]
 FRESH = [(MZIMesh, "phase_noise"), (MZIMesh, "power"), (RingBank, "detuning_noise"), (RingBank, "power")]
 EXACT = [(MZIMesh, "phase_bits"), (MZIMesh, "crosstalk"), (RingBank, "detuning_bits"), (RingBank, "full_scale")]
+EXACT += [(MZIMesh, "loss_db"), *((core, bits) for core in (MZIMesh, RingBank) for bits in ("dac_bits", "adc_bits"))]
 
 
 def only(core, setting):
-    return core.ideal(**{setting: getattr(core(), setting) or 1.0})
+    return core.ideal(**{setting: getattr(core(), setting) or {"dac_bits": 6, "adc_bits": 10}.get(setting, 1.0)})
 
 
 def quiet(core):
@@ -68,7 +69,7 @@ def test_an_ideal_core_equals_the_digital_layer(core, kind, dtype, tolerance):
 
 def test_the_lists_of_imperfections_are_complete():
     listed = {(core, f.name) for core in (MZIMesh, RingBank) for f in dataclasses.fields(core) if "off" in f.metadata}
-    assert listed == {*FIXED, *FRESH, *EXACT}
+    assert listed == {*FIXED, *FRESH, *EXACT, (MZIMesh, "correction")}  # a remedy
 
 
 @pytest.mark.parametrize(("core", "setting"), FIXED + FRESH + EXACT)

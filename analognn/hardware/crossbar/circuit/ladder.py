@@ -39,11 +39,15 @@ class _Ladder(torch.autograd.Function):
             current = torch.addcmul(current, devices, voltage)
             voltage = torch.add(voltage, current, alpha=ohms)
 
-        state, far_ends = unit[0, :, 0], []
+        # Each block starts from a unit voltage again, or a long and heavily loaded wire would overflow.
+        state, far_ends, rises = unit[0, :, 0], [], []
         for step in reversed(torch.stack([voltage, current]).unbind(2)):
             far_ends.append(state)
             state = (step * state).sum(1)
-        from_voltage, from_current = torch.stack(far_ends[::-1], 1) / (state[0] + end_ohms * state[1])
+            rises.append(state[0])
+            state = state / rises[-1]
+        falls = torch.stack(rises[::-1]).reciprocal().cumprod(0) / (1 + end_ohms * state[1])
+        from_voltage, from_current = torch.stack(far_ends[::-1], 1) * falls
         shares = [torch.addcmul(one * from_voltage, other, from_current) for one, other in reversed(inside)]
         # In the layout of `g`, or every later operation on the two would have to transpose one.
         return torch.empty_like(g).copy_(torch.stack(shares, 1).flatten(0, 1)[: len(g)].view(g.shape))

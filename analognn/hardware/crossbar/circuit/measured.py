@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -29,3 +30,12 @@ def purpose(chip: Any, matrix: Tensor) -> int:
     """A fingerprint of the weights, and of the settings that say which device stands for what."""
     layout = chip.rows, chip.cols, chip.weight_bits, chip.slices, chip.mapping, chip.on_off_ratio
     return derive(fingerprint_of(matrix), stream_id(repr((*layout, chip.window, chip.microsiemens))))
+
+
+def refuse_measured(modules: Iterable[Any], caller: str, reason: str) -> None:
+    for module in modules:
+        if isinstance(getattr(module, "measured", None), Measured):
+            raise GraphError(
+                f'"{display(module.name)}" holds measured conductances, but {caller} {reason}. For the measured chip, '
+                "call your metric on the network. For simulated devices, call ann.hardware.program first."
+            )
