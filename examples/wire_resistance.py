@@ -6,6 +6,7 @@ python examples/wire_resistance.py --data mnist --data-dir DATA --seeds 3
 import argparse
 import copy
 import statistics
+import warnings
 
 import torch
 from matplotlib.figure import Figure
@@ -30,8 +31,10 @@ def accuracies(digital, chip, data, chips):
         return [row["value"] for row in evaluate_chips(net, metric, chips=chips, progress=False)]
 
     plain, trained = (ann.convert(copy.deepcopy(digital), chip, data.example) for _ in range(2))
-    calibrate(plain, images)
-    calibrate(trained, images)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "On its chip, this network is far")  # as the largest arrays are meant to be
+        calibrate(plain, images)
+        calibrate(trained, images)
     fit(trained, data, 1, lr=5e-4, progress=False)
     return measure(plain), measure(plain, lambda net: adapt(net, images, progress=False)), measure(trained)
 
