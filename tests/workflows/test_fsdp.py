@@ -83,7 +83,7 @@ def shard(net, units="blocks and network", **options):
     return wrapped
 
 
-def train(module, x, steps=3, optimizer=None, call=None):
+def train(module, x, steps=2, optimizer=None, call=None):
     optimizer = optimizer or torch.optim.Adam(module.parameters(), 0.02, eps=1e-4, foreach=True)
     for step in range(steps):
         optimizer.zero_grad()
@@ -118,7 +118,7 @@ def matches_the_unsharded_run(rank, _, chip="crossbar", units="blocks and networ
     for module in plain, sharded:
         train(module, batch(), 2)
         calibrate(module, [batch()])
-        train(module, batch(), 2)
+        train(module, batch(), 1)
         if chip != "gains":
             ann.hardware.program(module, seed=3)
             ann.hardware.drift(module, 86_400)

@@ -126,7 +126,7 @@ EVERYTHING = Crossbar(
 )
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("dtype", "engine"), [(torch.float32, "stepwise"), (torch.bfloat16, "static")])
 def test_everything_at_once_is_saved_analysed_and_configured(dtype, engine, tmp_path):
     def build():
         return nn.Sequential(nn.Linear(12, 6), nn.Tanh(), nn.Linear(6, 3)).to(dtype)

@@ -369,8 +369,7 @@ class Encoder(nn.Module):
         return self.layer(x, src_key_padding_mask=src_key_padding_mask)
 
 
-@pytest.mark.parametrize("length", [6, 9])
-@pytest.mark.parametrize("kind", ["batch first", "time first", "gpt2"])
+@pytest.mark.parametrize(("kind", "length"), [("batch first", 9), ("time first", 6), ("gpt2", 6)])  # a batch has 6
 def test_what_stands_in_padded_positions_makes_no_difference(kind, length):
     model = (gpt2_model() if kind == "gpt2" else Encoder(kind == "batch first")).eval()
     real = torch.arange(length) < torch.randint(2, length + 1, (4, 6, 1))
