@@ -181,6 +181,16 @@ def test_the_worst_threshold_at_eight_bits_and_the_codes_of_a_binary_search(mism
     assert Thresholds(8, 1.0)(z, tables=tables[:1], axis=0).tolist() == searched
 
 
+def test_a_weak_amplifier_moves_the_thresholds_inwards():
+    """With a gain of 4, the top threshold of 3 bits settles at (3/4 + 1/8) / (1 + 7/16) - 1/8, or 0.484, not 3/4."""
+    x = torch.tensor([[0.48], [0.49]])
+    for gain, codes in (4, [6, 7]), (1e5, [5, 5]):
+        chip = Crossbar.ideal(adc_bits=3, out_bound=1, adc=SARADC(0, gain=gain))
+        nn.init.ones_((layer := nn.Linear(1, 1, bias=False)).weight)
+        write_ranges(net := ann.convert(layer, chip, x).eval(), {"(model)": 1.0})
+        assert net(x).flatten().tolist() == [(2 * code + 1) / 8 - 1 for code in codes]
+
+
 def test_neighbouring_columns_share_a_converter_and_a_seed_picks_its_errors():
     net = layer_on(torch.ones(6, 1), cols=3, adc_bits=6, out_bound=1, adc=SARADC(0.2, columns=2))
     ramp = torch.linspace(-1.2, 1.2, 999)[:, None].requires_grad_()
