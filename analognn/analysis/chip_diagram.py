@@ -22,6 +22,8 @@ def chip_diagram(points: dict[str, Any], chip: str) -> dict[str, Any]:
     for name, (point, spliced) in points.items():
         nodes = branches.get(name, branches["sums"])
         nodes += [_node("devices", point.note)] if point.note else []
+        # A backward graph is read from its end. The gradient meets a DAC behind the sums, and an ADC before the inputs.
+        nodes += _stages(point.backward, "sums")[::-1] if name == "inputs" else []
         nodes += _stages(point.before, name)
         for one in spliced:  # a module, or the word for a stop
             nodes.append(
@@ -30,6 +32,7 @@ def chip_diagram(points: dict[str, Any], chip: str) -> dict[str, Any]:
                 else _node(f"spliced at {name}", describe(one), "effect")
             )
         nodes += _stages(point.after, name)
+        nodes += _stages(point.backward, "inputs")[::-1] if name != "inputs" else []
     inputs, weights, sums = branches.values()
     nodes, array = [*inputs, *weights, *sums], len(inputs) + len(weights)
     edges = [(start, array if end == len(inputs) else end) for start, end in itertools.pairwise(range(len(nodes)))]

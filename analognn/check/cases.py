@@ -101,6 +101,7 @@ CHIPS: dict[str, Case] = {
             rows=32, wires=hardware.Wires(20, 20), weight_bits=7, slices=2, pass_bits=4, adc=hardware.SARADC()
         )
     ),
+    "PulsedCrossbar": _chip(hardware.PulsedCrossbar(rows=32, cols=8)),
     "MZIMesh": _chip(hardware.MZIMesh()),
     "RingBank": _chip(hardware.RingBank()),
 }

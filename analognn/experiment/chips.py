@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 _PRESETS = ("isaac", "prime", "hermes")
 _CROSSBARS = ("pcm", "reram", *_PRESETS)
-_CLASSES = {"signal-chain": "SignalChain", "mzi": "MZIMesh", "ring": "RingBank"} | dict.fromkeys(_CROSSBARS, "Crossbar")
+_CLASSES = {"signal-chain": "SignalChain", "mzi": "MZIMesh", "ring": "RingBank", "pulsed": "PulsedCrossbar"}
+_CLASSES |= dict.fromkeys(_CROSSBARS, "Crossbar")
 PHOTONIC, CONVERTERS = ("mzi", "ring"), ("dac_bits", "adc_bits")
 _DAY = 86_400.0
 _DEVICES = {"pcm": "PCM", "reram": "ReRAM"}
@@ -98,7 +99,8 @@ def set_age(net: nn.Module, table: HardwareTable) -> None:
 
 def ages_to_test(table: HardwareTable, asked: list[float] | None) -> list[float] | None:
     """None for a chip that does not age."""
-    device = getattr(describe(table), "device", None) if table.name in _CROSSBARS else None
+    setting = "ageing" if table.name == "pulsed" else "device"
+    device = getattr(describe(table), setting) if table.name in (*_CROSSBARS, "pulsed") else None
     if device is None or not device.ages:
         return None
     if asked is not None:
@@ -123,7 +125,8 @@ def with_fixed_recipe(table: HardwareTable) -> HardwareTable:
 
 def portable_settings(old: str, name: str) -> set[str]:
     """The keys of another hardware's table that still mean something on this one."""
-    if name not in _CLASSES or name in _PRESETS:  # a preset's own settings are what its name asks for
+    # A preset's own settings are what its name asks for, and a pulsed crossbar's are in other units.
+    if name not in _CLASSES or name in _PRESETS or "pulsed" in (old, name):
         return {"only", "skip"} if name in _CLASSES else set()
     # A photonic core's converters have other ranges than a crossbar's, so their bits do not carry over.
     return {*_settings(name), "only", "skip", "ideal"} - {"device", *(CONVERTERS if {old, name} & {*PHOTONIC} else ())}

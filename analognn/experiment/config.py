@@ -14,7 +14,7 @@ from analognn._wording import closest, suggest
 from analognn.experiment import chips, tomlfile
 from analognn.experiment.errors import ExperimentError
 from analognn.experiment.names import DATA_SETS, MODELS
-from analognn.experiment.recipe.choice import SETTINGS, Choice, Recipe, choose
+from analognn.experiment.recipe.choice import PULSED_LR, SETTINGS, Choice, Recipe, choose, needs_plain_sgd
 
 # These say where and how closely a run is watched, not what it computes, so they may change when it resumes.
 # The recipe's name only says how settings were chosen, and those are all written out.
@@ -105,12 +105,17 @@ class Experiment(_Table):
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        usual: dict[str, float] = {}
+        usual: dict[str, Any] = {}
         if self.data.name == "digits":  # 1,438 images would give a dozen steps an epoch
             usual |= {"epochs": 30, "batch_size": 32}
         elif self.model.name != "mlp":
             usual |= {"batch_size": 64}
-        if self.training.optimizer == "sgd":
+        is_pulsed = self.hardware.name == "pulsed" and self.training.hardware_aware
+        if is_pulsed and "chips" not in self.evaluation.model_fields_set:  # the weights belong to their own devices
+            self.evaluation.chips = 1
+        if is_pulsed and (self.training.optimizer == "sgd" or "optimizer" not in self.training.model_fields_set):
+            usual |= {"optimizer": "sgd", "momentum": 0.0, "lr": PULSED_LR}
+        elif self.training.optimizer == "sgd":
             usual |= {"lr": 0.05}
         elif self.model.name in ("cnn9", "resnet18"):
             usual |= {"lr": 1e-3}
@@ -199,6 +204,7 @@ def resolve(table: Mapping[str, Any]) -> Experiment:
         experiment.hardware = chips.with_fixed_recipe(experiment.hardware)
     experiment.hardware = chips.resolve(experiment.hardware)
     _write_out_recipe(experiment, given)
+    _check_optimizer(experiment)
     if chips.ages_to_test(experiment.hardware, experiment.evaluation.ages) is None and experiment.evaluation.ages:
         raise ExperimentError(
             f'evaluation.ages has no effect, since nothing ages on this "{experiment.hardware.name}". '
@@ -242,6 +248,17 @@ def _write_out_recipe(experiment: Experiment, given: Mapping[str, Any]) -> None:
         experiment.recipe().check_course(training.epochs, training.start_from is not None)
     except ValueError as error:
         raise ExperimentError(f"[training] {error}") from error
+
+
+def _check_optimizer(experiment: Experiment) -> None:
+    training, hardware = experiment.training, experiment.hardware
+    if hardware.name == "pulsed" and training.hardware_aware and needs_plain_sgd(chip := chips.describe(hardware)):
+        for key, plain in ("optimizer", "sgd"), ("momentum", 0), ("weight_decay", 0):
+            if (value := getattr(training, key)) != plain:
+                raise ExperimentError(
+                    f"training.{key} = {value!r}: the pulses of {type(chip.update).__name__} cannot express that. "
+                    f'Set it to {plain!r}, or set hardware.update = "MixedPrecision", which takes any optimiser.'
+                )
 
 
 def _explain(error: Mapping[str, Any]) -> str:

@@ -19,6 +19,7 @@ from analognn.experiment.errors import ExperimentError
 from analognn.experiment.recipe import choice
 from analognn.experiment.recipe.coach import Coach, chips_of, has_ranges, is_at_chance
 from analognn.graph.introspect import Conversion, planner_of
+from analognn.hardware import PulsedCrossbar
 
 
 def fit(
@@ -35,12 +36,14 @@ def fit(
 ) -> list[float]:
     """Train a classifier in place, with Adam, cross-entropy and a learning rate that falls along a cosine.
 
+    A network with a layer on a `PulsedCrossbar` is trained with plain SGD in place of Adam.
+
     Args:
         net: Any module that gives a score for each class, converted or not. Batches are moved to its device, and it is
             left in training mode.
         data: A data set from `load_data`. Only its training images are used.
         epochs: The number of passes through those images.
-        lr: The learning rate before its decay. None is 0.002, which the recipe may raise.
+        lr: The learning rate before its decay. None is 0.002, which the recipe may raise, or 0.2 for SGD.
         batch_size: The number of images in one step.
         progress: Print the recipe to standard error, and show a progress bar if there is a terminal.
         recipe: "auto" chooses the `settings` that suit the network's chip. "fixed" uses only those that are given.
@@ -89,8 +92,9 @@ def fit(
     if progress and (used := choice.stated(plan, chosen)):
         tqdm.write(choice.in_words(used), file=sys.stderr)
 
-    lr = 2e-3 if lr is None else lr
-    optimizer = torch.optim.Adam(net.parameters(), lr=lr)
+    is_pulsed = any(isinstance(chip, PulsedCrossbar) for chip in chips)
+    lr = (choice.PULSED_LR if is_pulsed else 2e-3) if lr is None else lr
+    optimizer = (torch.optim.SGD if is_pulsed else torch.optim.Adam)(net.parameters(), lr=lr)
     rates = coach.rates(0, len(loop.cut(torch.arange(len(data.train)), batch_size)), lr, loop.cosine)
     losses = []
     for epoch in range(epochs):

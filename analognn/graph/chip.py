@@ -21,6 +21,7 @@ class ChipPoint(NamedTuple):
     tensors: int = 1  # one for each tile that has its own; with 0 it is only drawn
     scaled: bool = True  # whether the layer gives its site a scale
     note: str = ""  # what holds the tensor there, for the drawings
+    backward: nn.Module | None = None  # what an analog backward pass does there, in place of `before` and `after`
 
 
 class LayerFacts(NamedTuple):
@@ -38,6 +39,7 @@ class ChipSite:
 
     is_open = False  # whether anything is spliced there, or an analysis reads it
     changes_values = False  # whether anything is spliced into the forward pass
+    stops = False  # whether it is detached
 
     def __call__(
         self, x: Tensor, scale: Tensor | None, before: nn.Module | None, after: nn.Module | None, /, **operands: Any
@@ -54,6 +56,10 @@ class ChipSite:
 
         Forward splices then give every use of the layer one result. Gradient splices and analyses still see each use.
         """
+        return self
+
+    def with_gradient_unit(self, unit: Callable[[], Tensor]) -> ChipSite:
+        """The same site in an analog backward pass. Splices and analyses see its gradient divided by `unit()`."""
         return self
 
 

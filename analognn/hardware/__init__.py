@@ -22,13 +22,20 @@ from analognn.hardware.deployment.ranges import read_ranges, write_ranges
 from analognn.hardware.description import Description, setting
 from analognn.hardware.layer import ChipLayer, ProgrammedLayer
 from analognn.hardware.photonics import DetectorNoise, MZIMesh, RingBank, read_phases
+from analognn.hardware.pulsed import PulsedCrossbar
+from analognn.hardware.pulsed.counts import count_pulses
+from analognn.hardware.pulsed.devices import ConstantStep, PulsedDevice, SoftBounds
+from analognn.hardware.pulsed.measured import MeasuredPulses
+from analognn.hardware.pulsed.updates import AGAD, MixedPrecision, PulsedSGD, TikiTaka, TTv2
 from analognn.hardware.signal_chain import SignalChain
 from analognn.hardware.signal_chain.fixed_range import soft_clamps
 
 __all__ = [
+    "AGAD",
     "PCM",
     "SARADC",
     "ChipLayer",
+    "ConstantStep",
     "Crossbar",
     "CrossbarArray",
     "Description",
@@ -40,20 +47,29 @@ __all__ = [
     "MZIMesh",
     "MeasuredADC",
     "MeasuredDevice",
+    "MeasuredPulses",
+    "MixedPrecision",
     "Product",
     "ProgrammedLayer",
+    "PulsedCrossbar",
+    "PulsedDevice",
+    "PulsedSGD",
     "ReRAM",
     "ReadNoise",
     "ReadOut",
     "RingBank",
     "SignalChain",
+    "SoftBounds",
+    "TTv2",
     "TableADC",
+    "TikiTaka",
     "UpdateRule",
     "WeightMapping",
     "Wires",
     "adapt",
     "calibrate",
     "configure",
+    "count_pulses",
     "drift",
     "evaluate_chips",
     "program",

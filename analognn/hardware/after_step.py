@@ -6,11 +6,12 @@ the digital source of a converted network is left alone.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, wraps
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -36,10 +37,12 @@ class _JointWork(NamedTuple):
 
 
 _waiting: WeakKeyDictionary[nn.Module, _Subscription] = WeakKeyDictionary()
+_resting: WeakKeyDictionary[Optimizer, WeakKeyDictionary[nn.Module, _Subscription]] = WeakKeyDictionary()
 _shards: WeakSet[Optimizer] = WeakSet()
 _optimizers: WeakSet[Optimizer] = WeakSet()  # that have made a step
 _joint = ContextVar[_JointWork]("joint")
 _suspended = ContextVar("suspended", default=False)
+_searching = ContextVar("searching", default=False)
 
 
 def subscribe(
@@ -53,7 +56,7 @@ def subscribe(
     That step must update a parameter that `updates` gives. They are looked up only then, as `functional_call` may have
     put others in their places for now. Without `updates`, the optimiser need only hold a parameter of the network that
     is running. A module has one subscription at a time, which does not keep it alive. Until then, each optimiser that
-    begins a step calls the module's `before_optimiser_step(argument)`, if it has one.
+    begins a step calls the module's `before_optimiser_step(argument, optimizer)`, if it has one.
     """
     if _suspended.get():
         return False
@@ -63,6 +66,15 @@ def subscribe(
         parameters = updates or (tuple if host is None else host.parameters)
         _waiting[module] = _Subscription(action, argument, parameters, updates is not None)
     return True
+
+
+def subscribe_to(
+    optimizer: Optimizer, module: nn.Module, action: Callable[[Any, Any], None], argument: Any, updates: Any
+) -> None:
+    """`subscribe` when this optimiser next begins a step. Until then, it costs the steps of others nothing."""
+    if optimizer not in _resting:
+        _resting[optimizer] = WeakKeyDictionary()
+    _resting[optimizer][module] = _Subscription(action, argument, updates, True)
 
 
 def is_left_out(parameter: Tensor, others: Iterable[Tensor]) -> bool:
@@ -108,7 +120,8 @@ def suspended() -> Iterator[None]:
 
 
 def cancel(module: nn.Module) -> None:
-    _waiting.pop(module, None)
+    for subscriptions in _waiting, *_resting.values():
+        subscriptions.pop(module, None)
 
 
 @cache
@@ -117,13 +130,49 @@ def _install() -> None:
     register_optimizer_step_post_hook(_after)
 
 
+@cache
+def look_after_closures() -> None:
+    """From now on, `before_optimiser_step` is also called after a step's closure, which makes the gradients."""
+    _install()
+    register_optimizer_step_pre_hook(_wrap_closure)
+
+
+def is_searching() -> bool:
+    """Whether a step's closure is being run again, as L-BFGS does with weights that it only tries."""
+    return _searching.get()
+
+
+def _wrap_closure(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    closure, runs = args[1] if len(args) > 1 else kwargs.get("closure"), itertools.count()
+    if not callable(closure):
+        return None
+
+    @wraps(closure)
+    def looking(*given: Any, **named: Any) -> Any:
+        token = _searching.set(next(runs) > 0)
+        try:
+            loss = closure(*given, **named)
+            _look(optimizer)
+        finally:
+            _searching.reset(token)
+        return loss
+
+    return ((args[0], looking, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": looking})
+
+
 def _before(optimizer: Optimizer, *_: Any) -> None:
     # ZeroRedundancyOptimizer steps a shard inside its own step. The ranks agree only once the outer one is over.
     if isinstance(shard := vars(optimizer).get("optim"), Optimizer):
         _shards.add(shard)
+    if _resting:
+        _waiting.update(_resting.pop(optimizer, ()))
+    _look(optimizer)
+
+
+def _look(optimizer: Optimizer) -> None:
     for module in list(_waiting):
         if (look := getattr(type(module), "before_optimiser_step", None)) is not None:
-            look(module, _waiting[module].argument)
+            look(module, _waiting[module].argument, optimizer)
 
 
 def _after(optimizer: Optimizer, *_: Any) -> None:

@@ -32,6 +32,7 @@ def setting(
     at_most: float | None = None,
     below: float | None = None,
     role: Literal["fault", "remedy", "recipe"] = "fault",
+    kw_only: bool = False,
 ) -> Any:
     """Declare a field of a `Description`, with its default, its limits, and how it is turned off.
 
@@ -49,6 +50,7 @@ def setting(
         below: A number that the value must be less than.
         role: "recipe" marks a setting that acts only in training, and "remedy" one that has `off` but is no fault.
             `sensitivity(by="effect")` ranks neither.
+        kw_only: Whether it can be given only by name, so that a subclass's own settings come before it.
 
     Returns:
         A dataclass field. A value outside its limits raises a `ValueError` when the description is made.
@@ -67,7 +69,7 @@ def setting(
     metadata |= {"acts_through": acts_through, "idle": idle, "role": role}
     if off is not dataclasses.MISSING:
         metadata["off"] = off
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata, kw_only=kw_only)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -269,8 +271,8 @@ class Description:
             return value
         value = {"kind": value} if isinstance(value, str) else value
         default = cls.__dataclass_fields__[name].default
-        implied = type(default) if "kind" not in value and isinstance(default, Description) else nested[0]
-        return implied.from_dict(value)
+        changes_default = "kind" not in value and isinstance(default, Description)
+        return nested[0].from_dict({**default.to_dict(), **value} if changes_default else value)
 
     @classmethod
     def _check_names(cls, names: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from analognn.kernels.backends.kernel import is_plain, report_failure
 from analognn.kernels.context import backend_for
 
 _CPU = torch.device("cpu")
+_LARGE = 4096  # elements, below which torch compares sooner
 _REALS = (torch.float32, torch.float64)
 
 
@@ -22,9 +23,9 @@ def _readable(x: Tensor) -> bool:
 
 
 @functools.cache
-def _peaks_routine(dtype: torch.dtype) -> Any:
+def _routine(name: str, *arguments: Any) -> Any:
     try:
-        return importlib.import_module("analognn.kernels.backends.cpu.launch").row_peaks(dtype)
+        return getattr(importlib.import_module("analognn.kernels.backends.cpu.launch"), name)(*arguments)
     except Exception as error:
         report_failure("numba", error)
         return None
@@ -32,7 +33,7 @@ def _peaks_routine(dtype: torch.dtype) -> Any:
 
 def row_peaks(x: Tensor, least: float) -> Tensor | None:
     """The largest magnitude along the last axis, which is kept, or else `least`. NaN is the largest."""
-    if not (x.numel() and _readable(x) and x.is_contiguous() and (routine := _peaks_routine(x.dtype))):
+    if not (x.numel() and _readable(x) and x.is_contiguous() and (routine := _routine("row_peaks", x.dtype))):
         return None
     out = x.new_empty((*x.shape[:-1], 1))
     routine(x, out, least)
@@ -41,7 +42,16 @@ def row_peaks(x: Tensor, least: float) -> Tensor | None:
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors hold the same, NaN included. Version counters miss fused optimisers and writes to `.data`."""
-    return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) and torch.equal(bits_of(a), bits_of(b))
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    is_flat = a.numel() >= _LARGE and _readable(a) and is_plain(b) and a.stride() == b.stride() and _is_dense(a)
+    if is_flat and (routine := _routine("same_bytes")):
+        return routine(a, b)
+    return torch.equal(bits_of(a), bits_of(b))
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.is_contiguous() or (x.ndim == 2 and x.T.is_contiguous())
 
 
 def bits_of(x: Tensor) -> Tensor:

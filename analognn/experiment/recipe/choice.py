@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from analognn.hardware import Crossbar, Description, SignalChain, setting
+from analognn.hardware import Crossbar, Description, MixedPrecision, PulsedCrossbar, SignalChain, setting
 from analognn.hardware.signal_chain.fixed_range import fixed_range
 
 # The constants were chosen on images held out from the training sets of MNIST, a cluttered copy, and CIFAR-10.
@@ -16,6 +16,7 @@ _LOGIT_SCALE = 3.0
 _WARMUP = 0.2
 _ERROR_PER_RATE = 0.025  # the error of a weight for which the plain learning rate is enough
 _FASTEST = 16.0
+PULSED_LR = 0.2  # of plain SGD on a pulsed crossbar
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,10 @@ def choose(chips: Sequence[object], epochs: int, *, is_untrained: bool, may_rais
         factor = min(max(float(round(error / _ERROR_PER_RATE)), 2.0), _FASTEST)
         chosen["lr_factor"] = Choice(factor, f"the weights must grow well beyond their error of {error:.2g}")
     return chosen
+
+
+def needs_plain_sgd(chip: object) -> bool:
+    return isinstance(chip, PulsedCrossbar) and not isinstance(chip.update, MixedPrecision)
 
 
 def _suits_digital_weights(chip: object) -> bool:

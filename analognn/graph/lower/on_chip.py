@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -210,10 +211,17 @@ class _OpenSite(ChipSite):
 
     def __init__(self, host: _Host, edge: Edge, once: bool = False) -> None:
         self._host, self._context, self._run, self._edge, self._once = host, host.context, host.run, edge, once
-        self.changes_values = bool(host.context.edit_list.at(edge, None).forward)
+        attached = host.context.edit_list.at(edge, None)
+        self.changes_values, self.stops = bool(attached.forward), attached.detached
+        self._gradient_unit: Callable[[], Tensor] | None = None
 
     def once_per_call(self) -> ChipSite:
         return _OpenSite(self._host, self._edge, once=True)
+
+    def with_gradient_unit(self, unit: Callable[[], Tensor]) -> ChipSite:
+        site = copy.copy(self)
+        site._gradient_unit = unit
+        return site
 
     def __call__(
         self, x: Tensor, scale: Tensor | None, before: nn.Module | None, after: nn.Module | None, /, **operands: Any
@@ -258,8 +266,14 @@ class _OpenSite(ChipSite):
         if scale is None:
             return self._context.apply(actions, edge, self._run, x)
         only_looks = [action.kind for action in actions] == ["probe"]
-        source = Tap.apply(lambda grad: [None], x) if only_looks else x
+        source, unit = Tap.apply(lambda grad: [None], x) if only_looks else x, self._gradient_unit
+        if unit is not None and not only_looks and x.requires_grad:
+            source = Tap.apply(lambda grad: [grad * (unit() * scale)], x)
         scaled = source.to(wide := torch.promote_types(x.dtype, torch.float32)) / scale
         if (result := self._context.apply(actions, edge, self._run, scaled)) is scaled:
             return x
-        return Tap.apply(lambda grad: [grad if only_looks else None, grad.to(wide) * scale], x, result)
+
+        def backward(grad: Tensor) -> list[Tensor | None]:
+            return [grad if only_looks else None, grad.to(wide) * scale if unit is None else grad.to(wide) / unit()]
+
+        return Tap.apply(backward, x, result)

@@ -48,6 +48,10 @@ def _inside(plan: Plan, step: Step, backward: bool) -> dict[str, Any]:
             attached = plan.program.edit_list.at(layer.edge(name, 0), None) if point.tensors else None
             spliced = [] if attached is None else attached.forward + (attached.backward[::-1] if backward else [])
             stop = ["detached"] if backward and attached is not None and attached.detached else []
+            if backward and point.backward is not None:
+                point = point._replace(before=None, after=None)
+            elif not backward:
+                point = point._replace(backward=None)
             inside.setdefault(layer.name, {})[name] = point, [*(module for _, module in spliced), *stop]
     return {"inside": inside} if inside else {}
 

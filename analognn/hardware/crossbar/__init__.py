@@ -19,7 +19,7 @@ from analognn.hardware.crossbar.input_coding import InputCoding
 from analognn.hardware.crossbar.input_range import InputRange
 from analognn.hardware.crossbar.layer import CrossbarLayer
 from analognn.hardware.crossbar.mapping import WeightMapping
-from analognn.hardware.crossbar.read_out import ReadOut
+from analognn.hardware.crossbar.read_out import ReadOut, without_saturation
 from analognn.hardware.crossbar.update_rule import UpdateRule
 from analognn.hardware.description import Description, setting
 
@@ -212,22 +212,11 @@ class Crossbar(Description):
         return [name for name in super().imperfections() if replaced.get(name) is None]
 
     def without(self, names: Collection[str]) -> Self:
-        """An ADC needs a bound. To lose only its saturation, it gets many more levels with the same step."""
-        bits, bound = self.adc_bits, self.out_bound
         names = {*names, "ir_drop"} if self.wires and "wires" in names else names  # or the formula would come back
         names = {*names, "adc_bits", "out_bound"} if self.adc and "adc" in names else names
-        if (
-            "out_bound" not in names
-            or "adc_bits" in names
-            or self.adc
-            or bound is None
-            or bits is None
-            or not 1 < bits < 20
-        ):
+        if self.adc or (wider := without_saturation(self, names)) is None:
             return super().without(names)
-        wider = min(bits + 10, 24)
-        chip = super().without(set(names) - {"out_bound"})
-        return chip.replace(adc_bits=wider, out_bound=bound * (2 ** (wider - 1) - 1) / (2 ** (bits - 1) - 1))
+        return super().without(set(names) - {"out_bound"}).replace(**wider)
 
     def build(self, product: Product) -> nn.Module:
         return CrossbarLayer(self, product)

@@ -176,7 +176,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
                 self.update_rule.before_step(product.storage.view(dense(weight.detach())))
         return ()
 
-    def before_optimiser_step(self, pending: tuple[Product, set[str] | None]) -> None:
+    def before_optimiser_step(self, pending: tuple[Product, set[str] | None], _: object) -> None:
         """Weights that were loaded since the training call are not the work of this step."""
         with suppress(KeyError):  # the layer has been pruned or reparametrised since it ran
             weight = pending[0].parameter  # a sharded one was seen whole in the call

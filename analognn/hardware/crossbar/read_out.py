@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -67,3 +68,12 @@ class ReadOut(Part):
         `convert(sums)` is one reading with fresh noise, and `convert(sums, total)` adds `total` in the same kernel.
         """
         return convert(sums, total)
+
+
+def without_saturation(chip: Any, names: Collection[str]) -> dict[str, Any] | None:
+    """An ADC needs a bound. If `names` take only that away, these settings give it more levels of the same step."""
+    bits, bound = chip.adc_bits, chip.out_bound
+    if "out_bound" not in names or "adc_bits" in names or bound is None or bits is None or not 1 < bits < 20:
+        return None
+    wider = min(bits + 10, 24)
+    return {"adc_bits": wider, "out_bound": bound * (2 ** (wider - 1) - 1) / (2 ** (bits - 1) - 1)}

@@ -21,6 +21,11 @@ def factors(dac_bits: int | None) -> list[int]:
     return found
 
 
+def saturation(top: float, dtype: torch.dtype) -> float:
+    """From which a reading counts as one at the ADC's end, `top`, after it was scaled and rounded."""
+    return top * (1 - 2 * torch.finfo(dtype).eps)
+
+
 class TileSums:
     """Takes the place of the digital sum. It keeps the tiles apart, and notes which readings were at the ADC's ends."""
 
@@ -33,7 +38,7 @@ class TileSums:
         reading = read(None)
         self.sums[tile] = self.sums[tile] + reading if tile in self.sums else reading
         if unit is not None:
-            at_an_end = reading.detach().abs() >= unit * (self._top * (1 - 2 * torch.finfo(reading.dtype).eps))
+            at_an_end = reading.detach().abs() >= unit * saturation(self._top, reading.dtype)
             self.clipped[tile] = self.clipped[tile] | at_an_end if tile in self.clipped else at_an_end
 
 

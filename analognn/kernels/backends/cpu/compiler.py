@@ -13,23 +13,30 @@ from analognn.kernels.backends.cpu import intrinsics
 from analognn.kernels.backends.cpu.driver import make_driver
 from analognn.kernels.backends.cpu.native import ENTRY, target_machine
 from analognn.kernels.backends.cpu.row_peaks import make_row_peaks
+from analognn.kernels.backends.cpu.same_words import same_words
+
+_MATHS = (*intrinsics.LIBRARY, "sqrt")
 
 
 def compile_driver(real: str) -> bytes:
-    return _object_code(make_driver(getattr(numba, real)), 1)
+    return object_code(make_driver(getattr(numba, real)), 1)
 
 
 def compile_row_peaks(real: str) -> bytes:
-    return _object_code(make_row_peaks(getattr(numba, real)), 1)
+    return object_code(make_row_peaks(getattr(numba, real)), 1)
+
+
+def compile_same_words() -> bytes:
+    return object_code(same_words, 1)
 
 
 def compile_body(source: str) -> bytes:
     namespace = {**vars(intrinsics), **intrinsics.FUNCTIONS, "inf": math.inf, "nan": math.nan}
     exec(source, namespace)
-    return _object_code(namespace["body"], 3)
+    return object_code(namespace["body"], 3)
 
 
-def _object_code(function: Callable[..., Any], arguments: int) -> bytes:
+def object_code(function: Callable[..., Any], arguments: int) -> bytes:
     # No fastmath: it would drop NaN, move ties and make the noise differ from the other back ends'.
     compiled = numba.cfunc(numba.void(*[numba.int64] * arguments), error_model="numpy", _nrt=False)(function)
     context = llvm.create_context()  # its own, since other threads may be using Numba
@@ -47,6 +54,6 @@ def _object_code(function: Callable[..., Any], arguments: int) -> bytes:
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     for symbol in (*module.functions, *module.global_variables):
         # Loading code with an unknown symbol would abort the process.
-        if symbol.is_declaration and not symbol.name.startswith("llvm.") and symbol.name not in intrinsics.LIBRARY:
+        if symbol.is_declaration and not symbol.name.startswith("llvm.") and symbol.name not in _MATHS:
             raise RuntimeError(f"the compiled loop needs {symbol.name}")
     return machine.emit_object(module)

@@ -46,6 +46,29 @@ def row_peaks(dtype: torch.dtype) -> Callable[[Tensor, Tensor, float], None]:
     return launch
 
 
+def same_bytes() -> Callable[[Tensor, Tensor], bool]:
+    """A function that compares the memory of two dense tensors with one layout, whose size is a multiple of 4 bytes."""
+    routine, pack = (
+        Routine(native.address_of("same words", lambda: _compiler().compile_same_words())),
+        struct.Struct("6q").pack,
+    )
+
+    def launch(a: Tensor, b: Tensor) -> bool:
+        differs, words = ctypes.c_int64(), a.nbytes // 4
+        arguments, worth = (words, _address(a), _address(b), ctypes.addressof(differs)), words / _PARALLEL_PEAKS
+        if not (worth >= 1 and routine.run_shared(lambda *share: pack(*share, *arguments), worth)):
+            routine.run(pack(0, 0, *arguments))
+        return not differs.value
+
+    return launch
+
+
+def body_address(loop: Loop) -> int:
+    """Of the machine code that runs a loop on one block of contiguous values."""
+    source = body_source(loop)
+    return native.address_of(source, lambda: _compiler().compile_body(source))
+
+
 def build(loop: Loop) -> Prepare:
     return _with_reductions(loop) if loop.reductions() else _elementwise(loop)
 
@@ -86,9 +109,8 @@ def _with_reductions(loop: Loop) -> Prepare:
 
 
 def _elementwise(loop: Loop) -> Prepare:
-    real, source = TYPES[loop.dtype], body_source(loop)
+    real, body = TYPES[loop.dtype], body_address(loop)
     driver = Routine(native.address_of(f"driver {real}", lambda: _compiler().compile_driver(real)))
-    body = native.address_of(source, lambda: _compiler().compile_body(source))
     run = driver.run
     words = layout.ADDRESSES + len(loop.inputs) + len(loop.outputs)
     pack = struct.Struct(f"{words}q{loop.numbers}d{loop.keys}q").pack
