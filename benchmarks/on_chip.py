@@ -106,7 +106,7 @@ class Contender:
         self.net.train()
 
 
-def race(builders, train, test, epochs, seed):
+def race(builders, train, test, epochs, decay, seed):
     contenders = {name: Contender(build, train[0][:BATCH], seed) for name, build in builders.items()}
     order = torch.Generator().manual_seed(seed)
     for _ in range(epochs):
@@ -116,6 +116,8 @@ def race(builders, train, test, epochs, seed):
                 contender.train(batches)
         for contender in contenders.values():
             contender.test(*test)
+            for group in contender.optimizer.param_groups:
+                group["lr"] *= decay
     return contenders
 
 
@@ -140,6 +142,7 @@ def main(argv=None):
     parser.add_argument("--data-dir")
     parser.add_argument("--images", type=int, default=10_000, help="to train on, from the first")
     parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--decay", type=float, default=1.0, help="a factor on the learning rate after each epoch")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--plot", help="a file for the curves of the test error")
@@ -154,7 +157,7 @@ def main(argv=None):
             builders[f"{METHODS[method][0]}, in aihwkit"] = partial(aihwkit, method)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    runs = [race(builders, train, test, options.epochs, seed) for seed in range(options.seeds)]
+    runs = [race(builders, train, test, options.epochs, options.decay, seed) for seed in range(options.seeds)]
     torch.set_num_threads(threads)
 
     rows, seconds = [], {name: [one for run in runs for one in run[name].seconds] for name in builders}

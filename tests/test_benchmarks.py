@@ -71,3 +71,9 @@ def test_the_manual_gives_the_present_launch_counts(model, load):
         added = launches.count(model, chip, dtype).total() - digital
         stated, base = (int(rows[row][model != "mlp"].split()[0]) for row in (label, "Digital"))
         assert added == stated - base, label
+
+
+def test_the_on_chip_benchmark_has_a_row_for_each_method(load, capsys, tmp_path):
+    options = ["--data", "digits", "--images", "30", "--epochs", "1", "--seeds", "1"]
+    load("on_chip").main([*options, "--plot", str(tmp_path / "curves.png")])
+    assert capsys.readouterr().out.count("–") >= 9 and (tmp_path / "curves.png").exists()

@@ -29,6 +29,19 @@ def _effect(make: Callable[[], nn.Module], *operands: str, **numbers: float) -> 
     return run
 
 
+def _pulses(device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The gradient is given, so that every device pulses the very same samples."""
+    x, grad = (normal((24, size), size, device="cpu").to(device, dtype) for size in (6, 40))
+    model = nn.Sequential(nn.Linear(6, 40, bias=False)).to(device, dtype)
+    nn.init.zeros_(weight := model.get_parameter("0.weight"))
+    update = hardware.TTv2(granularity=20, chopping=0.3)
+    net = convert(model, hardware.PulsedCrossbar(hardware.SoftBounds(0.02, 1.0), update), x)
+    with noise_key(5):
+        net(x).backward(grad)
+    torch.optim.SGD([weight], lr=0.5).step()
+    return {"weights": weight}
+
+
 EFFECTS: dict[str, Case] = {
     "Clamp": _effect(effects.Clamp),
     "GaussianNoise": _effect(partial(effects.GaussianNoise, 0.3)),
@@ -48,6 +61,7 @@ EFFECTS: dict[str, Case] = {
     "ReadNoise": _effect(partial(hardware.ReadNoise, 0.3), "power"),
     "IRDrop": _effect(partial(hardware.IRDrop, 500.0), "load", "exposed", rows=512.0),
     "DetectorNoise": _effect(partial(hardware.DetectorNoise, 1e-5)),
+    "Pulses": _pulses,
 }
 
 

@@ -271,8 +271,9 @@ class Description:
             return value
         value = {"kind": value} if isinstance(value, str) else value
         default = cls.__dataclass_fields__[name].default
-        changes_default = "kind" not in value and isinstance(default, Description)
-        return nested[0].from_dict({**default.to_dict(), **value} if changes_default else value)
+        if "kind" not in value and isinstance(default, Description):  # it changes only the settings that it names
+            return type(default).from_dict({**default.to_dict(), **value})
+        return nested[0].from_dict(value)
 
     @classmethod
     def _check_names(cls, names: Iterable[str]) -> None:

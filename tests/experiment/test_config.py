@@ -134,3 +134,15 @@ def test_a_file_that_was_written_out_before_train_age_existed_keeps_its_recipe()
     table = config.resolve({"hardware": {"name": "pcm", "clip_sigma": 2.5}}).table()
     assert table["hardware"].pop("train_age") == 31_536_000
     assert config.resolve(table).table()["hardware"]["train_age"] == "off"
+
+
+def test_a_pulsed_crossbar_gets_plain_sgd_and_refuses_what_its_pulses_cannot_express():
+    experiment = resolve('[hardware]\nname = "pulsed"\nupdate = "TTv2"\ndevice.stuck = 0.1')
+    device = ann.hardware.PulsedCrossbar().device.replace(stuck=0.1)
+    assert chips.describe(experiment.hardware) == ann.hardware.PulsedCrossbar(device, ann.hardware.TTv2())
+    assert (experiment.training.optimizer, experiment.training.momentum, experiment.evaluation.chips) == ("sgd", 0, 1)
+    for line in 'optimizer = "adam"', "momentum = 0.9", "weight_decay = 0.1":
+        with pytest.raises(ExperimentError, match=f"training.{line.split()[0]} = .*MixedPrecision"):
+            resolve(f'hardware.name = "pulsed"\ntraining.{line}')
+        resolve(f'hardware = {{name = "pulsed", update = "MixedPrecision"}}\ntraining.{line}')
+    assert resolve('hardware.name = "pulsed"\ntraining.hardware_aware = false').training.optimizer == "adam"

@@ -67,6 +67,7 @@ def test_a_run_killed_with_sigkill_resumes_to_the_same_weights(study):
     [
         *(f'hardware.name = "{name}"' for name in HARDWARE if name != "isaac"),  # "prime" has its parts, and is faster
         "hardware.autorange = true",
+        'hardware = {name = "pulsed", update = {kind = "AGAD", granularity = 100}, age = 60}',
         'hardware.name = "pcm"\nhardware.age = 3600\ntraining.optimizer = "sgd"',
         'hardware.name = "pcm"\ntraining.hardware_aware = false',
     ],

@@ -57,9 +57,9 @@ def test_mnist_reaches_97_percent_with_the_noise_on(tmp_path, data_dir):
 
 @pytest.mark.parametrize("hardware", [name for name in HARDWARE if name != "isaac"])  # its 120 products take minutes
 def test_each_hardware_learns_and_loads_in_one_call(study, hardware):
-    metrics = study.finish(
-        "analysis = false\nmodel.hidden = [32]\ntraining.lr = 0.01", "--hardware", hardware, "--epochs", 3
-    )
+    lr = 0.5 if hardware == "pulsed" else 0.01  # of SGD, and of Adam
+    lines = f"analysis = false\nmodel.hidden = [32]\ntraining.lr = {lr}"
+    metrics = study.finish(lines, "--hardware", hardware, "--epochs", 3)
     assert metrics["hardware"] == hardware and metrics["test_accuracy"] > 0.75
     state = torch.get_rng_state()
     net = load_run("run")

@@ -35,3 +35,8 @@ def test_pcm_weights_have_the_statistics_that_aihwkit_gives():
     found = {(row["age"], row["weight"]): (float(row["mean"]), float(row["std"])) for row in rows}
     for key, expected in AIHWKIT.items():
         assert found[key] == pytest.approx(expected, rel=0.03)
+
+
+def test_a_convolutional_network_learns_on_its_chip():
+    rows = runpy.run_path(str(ROOT / "examples/train_on_chip.py"))["main"](["--epochs", "2"])
+    assert [name for name, new, _, pulses in rows if new > 60 and pulses][-2:] == ["Mixed precision", "TTv2"]

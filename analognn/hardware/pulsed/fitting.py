@@ -90,27 +90,28 @@ def _checked(pulses: Sequence[float], conductances: Sequence[float]) -> tuple[np
 
 
 def _find_turns(g: np.ndarray) -> list[int]:
-    """A run ends at the last reading that noise could make its extreme, before the conductance clearly falls back."""
+    """A run has ended when the conductance clearly falls back from its extreme."""
     noise = 1.4826 * np.median(np.abs(np.diff(g, 2))) / np.sqrt(6)  # a standard deviation, whatever the few turns do
     clear = max(_RETREAT * np.ptp(g), min(6 * noise, 0.6 * np.ptp(g)))
     turns: list[int] = []
     left = np.flatnonzero(np.abs(g - g[0]) > clear)
     start, sign = (left[0], np.sign(g[left[0]] - g[0])) if left.size else (len(g), 1)
-    extreme = last = start
+    extreme = start
     for at in range(start, len(g)):
         extreme = at if sign * g[at] > sign * g[extreme] else extreme
-        retreat = sign * (g[extreme] - g[at])
-        last = at if retreat <= 3 * noise else last
-        if retreat > clear:
-            turns.append(_sharpest(sign * g, extreme, last, at))
-            sign, extreme, last = -sign, at, at
+        if sign * (g[extreme] - g[at]) > clear:
+            turns.append(extreme + _knee(sign * g[extreme : at + 1]))
+            sign, extreme = -sign, at
     return turns
 
 
-def _sharpest(rising: np.ndarray, extreme: int, last: int, end: int) -> int:
-    """From the extreme to the `last` reading near it, the one furthest above a line of half the fall's slope."""
-    slope = (rising[last] - rising[end]) / (end - last) / 2
-    return extreme + int(np.argmax(rising[extreme : last + 1] + slope * np.arange(last + 1 - extreme)))
+def _knee(falling: np.ndarray) -> int:
+    """Where a plateau ends: the reading that is furthest above a line with half the slope of what follows it."""
+    knee, last = 0, len(falling) - 1
+    for _ in range(4):
+        slope = (falling[knee] - falling[last]) / (last - knee)
+        knee = int(np.argmax((falling + slope / 2 * np.arange(last + 1))[:last]))
+    return knee
 
 
 def _fit_runs(n: np.ndarray, g: np.ndarray, runs: list[slice]) -> tuple[Law, np.ndarray]:

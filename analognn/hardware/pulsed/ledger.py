@@ -102,12 +102,11 @@ class Ledger:
         """Whether a matrix is the sum of the entries' outer products, but for rounding."""
         if any(one.sketch is None for one in self.entries) or not self.entries:
             return False
-        found, expected = self.sketch(gradient), self.expected_sketch()
-        if torch.equal(found, expected):
+        if not (difference := self.sketch(gradient) - self.expected_sketch()).any():
             return True
         size = wide(gradient).norm() + sum(one.sketch.norm() for one in self.entries if one.sketch is not None)
         rounding = (_ROUNDING + 2 * torch.finfo(gradient.dtype).eps) * len(self.entries) ** 0.5
-        return bool((found - expected).norm() <= rounding * size)
+        return bool(size.isfinite() and difference.norm() <= rounding * size)
 
     def samples(self) -> tuple[Tensor, Tensor]:
         """The inputs and the gradients, in the order of the forward pass."""

@@ -49,13 +49,11 @@ def check_gradient(ledger: Ledger, gradient: Tensor) -> None:
         ledger.entries = []
         return
     check_finite(ledger, gradient)
-    if (
-        ledger.entries
-        and (factor := _factor(ledger, ledger.sketch(gradient), 1e-2 * wide(gradient).norm())) is not None
-    ):
+    change = ledger.sketch(gradient) - ledger.expected_sketch() if ledger.entries else None
+    if change is not None and (growth := _factor(ledger, change, 0.05 * change.norm())) is not None:
         refuse(
             ledger,
-            f"gradient clipping or scaling: its .grad was multiplied by {factor:.4g} after the backward pass",
+            f"gradient clipping or scaling: its .grad was multiplied by {1 + growth:.4g} after the backward pass",
             "A chip never forms that gradient. Remove clip_grad_norm_ for this weight, scale the loss and not .grad",
         )
     refuse(

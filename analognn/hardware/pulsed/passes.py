@@ -86,14 +86,15 @@ class Passes:
         self.grad_units: Sequence[Tensor] = ()  # and every gradient's, in the backward pass
 
     def __call__(self, x: Tensor, matrix: Tensor, held: Tensor, bias: Tensor | None) -> Tensor:
-        site = self.product.site("sums")
-        if not (site.is_open or self.product.site("inputs").is_open):
+        before, after = self.product.site("inputs"), self.product.site("sums")
+        if not (before.is_open or after.is_open):
             return _all_stages(self, x, matrix, bias, held)
+        x = x.detach() if before.stops or after.stops else x  # or the backward ADC would still give its noise
         weights, driven, x = self.arrays(held), _first_stage(self, x), x.detach()
         sums = [self._multiply(array, *one) for array, one in enumerate(zip(driven, weights, self.units, strict=True))]
         with torch.no_grad():
             y = self.read(x, weights, sums)
-        return _last_stage(self, x, matrix.detach() if site.stops else matrix, bias, y, *sums)
+        return _last_stage(self, x, matrix.detach() if after.stops else matrix, bias, y, *sums)
 
     def arrays(self, held: Tensor) -> list[Tensor]:
         held = held if self.product.groups == 1 else held.unflatten(0, (self.product.groups, -1))
