@@ -1,4 +1,4 @@
-"""Train a small convolutional network on asymmetric devices, by pulsed SGD and by two methods that mend it.
+"""Train a small convolutional network on asymmetric devices, by pulsed SGD and by three methods that mend it.
 
 python examples/train_on_chip.py --data mnist --data-dir DATA --images 10000 --epochs 3 --seeds 3
 """
@@ -12,10 +12,16 @@ from torch import nn
 
 import analognn as ann
 from analognn.experiment import evaluate, load_data
-from analognn.hardware import MixedPrecision, PulsedCrossbar, PulsedSGD, SoftBounds, TTv2
+from analognn.hardware import MixedPrecision, PulsedCrossbar, PulsedSGD, SoftBounds, TikiTaka, TTv2
 
 DEVICE = SoftBounds(step=0.02, bound=1.0)
-UPDATES = {"Floating point": None, "Pulsed SGD": PulsedSGD(), "Mixed precision": MixedPrecision(), "TTv2": TTv2()}
+UPDATES = {
+    "Floating point": None,
+    "Pulsed SGD": PulsedSGD(),
+    "Mixed precision": MixedPrecision(),
+    "Tiki-Taka": TikiTaka(),
+    "TTv2": TTv2(granularity=500),  # chosen on the digits. The default, 5,000, learns this network more slowly
+}
 
 
 def small_cnn(shape, classes):

@@ -39,4 +39,5 @@ def test_pcm_weights_have_the_statistics_that_aihwkit_gives():
 
 def test_a_convolutional_network_learns_on_its_chip():
     rows = runpy.run_path(str(ROOT / "examples/train_on_chip.py"))["main"](["--epochs", "2"])
-    assert [name for name, new, _, pulses in rows if new > 60 and pulses][-2:] == ["Mixed precision", "TTv2"]
+    accuracy = {name: new for name, new, *_ in rows}
+    assert min(accuracy["Tiki-Taka"], accuracy["TTv2"]) > max(70, accuracy["Pulsed SGD"])
