@@ -70,6 +70,11 @@ class Host(Protocol):
     wants_gradients: bool  # as the call does. They are off inside the `forward` of a user's `autograd.Function`
     said: set[str]  # the warnings that this network gives only once, and has given
 
+    @property
+    def layers(self) -> Callable[[], list[tuple[nn.Module, Any]]]:
+        """It lists the network's layers on a chip, each with its product, and keeps nothing of this call."""
+        ...
+
     def site(self, point: str, tile: int) -> ChipSite: ...
 
     def shared_key(self, name: str) -> int:

@@ -77,10 +77,18 @@ def subscribe_to(
     _resting[optimizer][module] = _Subscription(action, argument, updates, True)
 
 
+def is_held(parameter: Tensor) -> bool:
+    """Whether an optimiser that has made a step has it."""
+    return id(parameter) in _held()
+
+
 def is_left_out(parameter: Tensor, others: Iterable[Tensor]) -> bool:
     """Whether optimisers have stepped some of the `others`, and none has `parameter`."""
-    held = {id(p) for optimizer in _optimizers for group in optimizer.param_groups for p in group["params"]}
-    return id(parameter) not in held and not held.isdisjoint(map(id, others))
+    return id(parameter) not in (held := _held()) and not held.isdisjoint(map(id, others))
+
+
+def _held() -> set[int]:
+    return {id(p) for optimizer in _optimizers for group in optimizer.param_groups for p in group["params"]}
 
 
 def fire(is_due: Callable[[nn.Module, _Subscription], bool]) -> None:
@@ -117,6 +125,10 @@ def suspended() -> Iterator[None]:
         yield
     finally:
         _suspended.reset(token)
+
+
+def is_suspended() -> bool:
+    return _suspended.get()
 
 
 def cancel(module: nn.Module) -> None:

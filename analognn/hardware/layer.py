@@ -63,6 +63,7 @@ class ChipLayer(nn.Module, Generic[H]):
     """
 
     is_hardware = True
+    takes_other_weights = True  # whether `adapt` may give it scaled or rotated ones
     calibration_asked: Calibration | None = None  # set while `calibration` is open
 
     def __init__(self, hardware: H, product: Product) -> None:

@@ -104,6 +104,11 @@ class EditList:
     def layers(self) -> list[MappedLayer]:
         return [layer for conversion in self.of(Conversion) for layer in conversion.layers.values()]
 
+    def chip_modules(self) -> list[tuple[nn.Module, Any]]:
+        """With their products. One that only holds a checkpoint's state until it runs is left out."""
+        layers = (layer for conversion in self.of(Conversion) for layer in conversion.chosen(None, stand_ins=False))
+        return [(layer.module, layer.product) for layer in layers if layer.enabled]
+
     def near(self, path: str) -> list[Edit]:
         """The edits that might concern `path`, so that many edits on many nodes do not cost their product."""
         if self._by_path is None:

@@ -87,6 +87,10 @@ class _Host:
         self.context, self.layer, self.run, self.parameters = context, layer, run, context.parameters
         self._weight, self.wants_gradients, self.said = weight, run.wants_gradients, context.edit_list.said
 
+    @property
+    def layers(self) -> Callable[[], list[tuple[nn.Module, Any]]]:
+        return self.context.edit_list.chip_modules
+
     def shared_key(self, name: str) -> int:
         if self.run.key is None:  # the network had no noise until this layer was built, in this call
             self.run.key = draw_key(noisy=True)

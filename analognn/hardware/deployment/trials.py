@@ -59,7 +59,7 @@ class Trials:
         self.possible = {name for one in self._channels.values() for name in one.remedies()} | {GAINS}
         self.possible |= {PATCHES} if self._with_patches else set()
         self.possible |= {RANGES} if any(range_of(module) for module in self._channels) else set()
-        if is_measured:
+        if is_measured or not all(module.takes_other_weights for module in modules):
             self.possible &= {GAINS, PATCHES, RANGES}
         self._fitted: dict[frozenset[str], dict[Any, _Fitted]] = {frozenset(): self._state()}
         self._scores: dict[frozenset[str], float] = {}

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 _LEAST_POINTS = 4  # of a run
+_CLEARLY = 0.7  # the share of the squared error that a fit with a rail must get below
 _RETREAT = 0.3  # the share of the window by which the conductance must fall back, for a turn to count
 
 
@@ -35,10 +37,13 @@ class Curve(NamedTuple):
     error: float  # rms
     pulse_noise: float  # what each pulse adds for good
     read_noise: float  # what each reading has by itself
+    strays: tuple[int, ...]  # the pulses whose readings were left out
 
 
 def fit_curve(pulses: Sequence[float], conductances: Sequence[float], turns: Sequence[int] | None) -> Curve:
     n, g = _checked(pulses, conductances)
+    is_stray = _strays(g)
+    strays, n, g = n[is_stray], n[~is_stray], g[~is_stray]
     inner = _find_turns(g) if turns is None else np.searchsorted(n, sorted(turns), "right") - 1
     runs = [slice(first, last + 1) for first, last in itertools.pairwise([0, *inner, len(n) - 1])]
     if len(runs) < 2:
@@ -53,10 +58,11 @@ def fit_curve(pulses: Sequence[float], conductances: Sequence[float], turns: Seq
         )
     trends = [np.polyfit(n[run] - n[run.start], g[run], 1)[0] for run in runs]
     starts_up = sum(trends[::2]) > sum(trends[1::2])
-    (first, first_fits), (second, second_fits) = (_fit_runs(n, g, runs[at::2]) for at in (0, 1))
-    fits, sides = np.concatenate([first_fits, second_fits]), (runs[::2], runs[1::2])
+    sides, signs = (runs[::2], runs[1::2]), (1, -1) if starts_up else (-1, 1)
+    (first, first_fits, first_free), (second, second_fits, second_free) = map(partial(_fit_side, n, g), sides, signs)
+    fits = np.concatenate([first_fits, second_fits])
     measured = np.concatenate([g[run] for side in sides for run in side])
-    steps = [(law, n[run], g[run]) for law, side in zip((first, second), sides, strict=True) for run in side]
+    steps = [(law, n[run], g[run]) for law, free in ((first, first_free), (second, second_free)) for run in free]
     return Curve(
         tuple(map(int, n)),
         tuple(g.tolist()),
@@ -67,6 +73,7 @@ def fit_curve(pulses: Sequence[float], conductances: Sequence[float], turns: Seq
         (float(fits.min()), float(fits.max())),
         float(np.sqrt(np.mean((fits - measured) ** 2))),
         *_noises(steps),
+        tuple(map(int, strays)),
     )
 
 
@@ -89,9 +96,23 @@ def _checked(pulses: Sequence[float], conductances: Sequence[float]) -> tuple[np
     return n, g
 
 
+def _scatter(g: np.ndarray) -> float:
+    """The standard deviation of the readings round their course, whatever the few turns do."""
+    return float(1.4826 * np.median(np.abs(np.diff(g, 2))) / np.sqrt(6))
+
+
+def _strays(g: np.ndarray) -> np.ndarray:
+    """Single readings that jump away and back, by far more than their neighbours move."""
+    changes = np.diff(g)
+    jump = np.where(changes[:-1] * changes[1:] < 0, np.minimum(np.abs(changes[:-1]), np.abs(changes[1:])), 0)
+    beside = np.abs(np.pad(changes, 1, "reflect"))
+    usual = 3 * np.maximum(beside[:-3], beside[3:]) + 8 * _scatter(g) + 0.02 * np.ptp(np.percentile(g, [2, 98]))
+    return np.pad(jump > usual, 1)
+
+
 def _find_turns(g: np.ndarray) -> list[int]:
     """A run has ended when the conductance clearly falls back from its extreme."""
-    noise = 1.4826 * np.median(np.abs(np.diff(g, 2))) / np.sqrt(6)  # a standard deviation, whatever the few turns do
+    noise = _scatter(g)
     clear = max(_RETREAT * np.ptp(g), min(6 * noise, 0.6 * np.ptp(g)))
     turns: list[int] = []
     left = np.flatnonzero(np.abs(g - g[0]) > clear)
@@ -112,6 +133,28 @@ def _knee(falling: np.ndarray) -> int:
         slope = (falling[knee] - falling[last]) / (last - knee)
         knee = int(np.argmax((falling + slope / 2 * np.arange(last + 1))[:last]))
     return knee
+
+
+def _fit_side(n: np.ndarray, g: np.ndarray, runs: list[slice], sign: int) -> tuple[Law, np.ndarray, list[slice]]:
+    """The law of one direction, what it gives for these runs, and the parts of them in which it holds.
+
+    A device may stop dead at a rail. If that fits clearly better, the law is fitted only to the way there.
+    """
+    law, fits = _fit_runs(n, g, runs)
+    rail = float(np.median(np.concatenate([g[run][-max((run.stop - run.start) // 10, 2) :] for run in runs])))
+    near = 2 * _scatter(g) + 1e-6 * np.ptp(g)
+    free = [slice(run.start, run.start + int(np.argmax([*(sign * (g[run] - rail) >= -near), True]))) for run in runs]
+    if min(run.stop - run.start for run in free) < _LEAST_POINTS:
+        return law, fits, runs
+    railed, starts = _fit_runs(n, g, free)
+    starts = starts[np.cumsum([0, *(run.stop - run.start for run in free[:-1])])]
+    with np.errstate(over="ignore", invalid="ignore"):
+        courses = np.concatenate(
+            [railed.after(one, n[run] - n[run.start]) for one, run in zip(starts, runs, strict=True)]
+        )
+    clipped, values = sign * np.fmin(sign * courses, sign * rail), np.concatenate([g[run] for run in runs])
+    is_better = np.sum((clipped - values) ** 2) < _CLEARLY * np.sum((fits - values) ** 2)
+    return (railed, clipped, free) if is_better else (law, fits, runs)
 
 
 def _fit_runs(n: np.ndarray, g: np.ndarray, runs: list[slice]) -> tuple[Law, np.ndarray]:

@@ -37,6 +37,7 @@ class PulsedLayer(ProgrammedLayer["PulsedCrossbar"]):
     """`passes.py` multiplies, `stepping.py` follows the optimiser, and `memory.py` holds the devices."""
 
     draws_noise = True  # the pulses follow the call's key
+    takes_other_weights = False  # its devices hold what pulses have left there
     _chip = -1, 0  # a seed, and its `chip_key`
 
     def __init__(self, hardware: PulsedCrossbar, product: Product) -> None:

@@ -108,6 +108,11 @@ class MeasuredPulses(PulsedDevice):
         """
         curve = fit_curve(pulses, conductances, turns)
         (low, high), (rise, fall) = curve.window, curve.laws
+        if curve.strays:
+            warn(
+                f"MeasuredPulses has left out {len(curve.strays)} reading(s) that jump away from their neighbours and "
+                f"back, the first at pulse {curve.strays[0]}. Remove them from the table to do without this warning."
+            )
         if curve.error > _POOR_FIT * (high - low):
             warn(
                 f"The fit of MeasuredPulses misses the table by {curve.error / (high - low):.0%} of its window (rms). "

@@ -19,9 +19,9 @@ from torch.nn import functional as F
 
 from analognn._torch_private import direct_apply
 from analognn.graph import GraphError, Product
-from analognn.graph.introspect import display, loss_scale
+from analognn.graph.introspect import current_host, display, loss_scale
 from analognn.hardware.crossbar.circuit.bound_management import saturation
-from analognn.hardware.pulsed.ledger import Ledger
+from analognn.hardware.pulsed.stepping import Stepping
 from analognn.hardware.statistics import peaks
 from analognn.kernels import Elementwise, Noise, derive, next_key, noise_scope
 
@@ -79,9 +79,10 @@ class Passes:
     `gain` is the digital factor against drift. The matrix that the devices hold is given with it multiplied in.
     """
 
-    def __init__(self, wiring: Wiring, ledger: Ledger, product: Product, gain: float) -> None:
-        self.wiring, self.ledger, self.product, self.gain = wiring, ledger, product, gain
-        self.key, self.number, self.parameter = next_key(), ledger.next_call(), product.parameter
+    def __init__(self, wiring: Wiring, stepping: Stepping, product: Product, gain: float) -> None:
+        self.wiring, self.stepping, self.product, self.gain = wiring, stepping, product, gain
+        self.key, self.number, self.parameter = next_key(), stepping.ledger.next_call(), product.parameter
+        self.network_layers = list if (host := current_host.get()) is None else host.layers
         self.units: Sequence[Tensor] = ()  # every input vector's largest magnitude
         self.grad_units: Sequence[Tensor] = ()  # and every gradient's, in the backward pass
 
@@ -164,7 +165,7 @@ class Passes:
         of_matrix = None
         if x is not None:
             of_matrix = grad.t().mm(x) if grad.ndim == 2 else grad.mT.bmm(x).flatten(0, 1)
-            self.ledger.note(self, x, grad, of_matrix)
+            self.stepping.note(self, x, grad, of_matrix)
         return of_matrix, None if not wants_bias else grad.sum(0) if grad.ndim == 2 else grad.sum(1).flatten()
 
 

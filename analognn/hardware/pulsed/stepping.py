@@ -8,36 +8,51 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from analognn._torch_private import backward_pass_id
+from analognn.graph import Product
 from analognn.graph.introspect import display, warn
 from analognn.hardware import after_step
 from analognn.hardware.pulsed import optimisers
 from analognn.hardware.pulsed.ledger import Ledger
+from analognn.hardware.pulsed.updates import MixedPrecision, PulsedUpdate
+from analognn.hardware.pulsed.watching import watch
 from analognn.hardware.statistics import wide
+from analognn.kernels import derive, stream_id
 from analognn.kernels.runtime.sparse import dense
 
 if TYPE_CHECKING:
     from analognn.hardware.pulsed.layer import PulsedLayer
+    from analognn.hardware.pulsed.passes import Passes
 
 _REWRITES = 10  # steps in a row, each after a write from outside
+_PATIENCE = 8  # steps of other optimisers, after which a weight's own would have shown itself
 
 
-class Stepping(Ledger):
+class Stepping:
     """It holds only what belongs to a step under way, so no copy of the layer takes it along."""
 
     def __init__(self, layer: PulsedLayer) -> None:
-        super().__init__()
-        self._layer = weakref.ref(layer)
+        self._layer, self.name, self.ledger = weakref.ref(layer), display(layer.name), Ledger()
+        self.product: Any = None
+        self.update_name, self.needs_samples = "", True
         self.said: set[str] = set()  # the warnings that the network has given
+        self.was_shown = False  # whether a forward pass of this step found the devices' own weights in the parameter
+        self.woken_in = -1  # the last backward pass through any pulsed layer of the network
+        self.awaits_step = False
         self._rate: float | None = None  # of the optimiser that is about to step
         self._optimizer: Callable[[], Optimizer | None] = lambda: None
-        self._key = 0
+        self._key, self._stream = 0, stream_id(layer.name)
         self._rewrites = 0  # a bit for each of the last steps
+        self._passed_by = 0  # steps of optimisers that do not hold the parameter
         after_step.look_after_closures()
+
+    def use(self, update: PulsedUpdate) -> None:
+        self.update_name, self.needs_samples = type(update).__name__, not isinstance(update, MixedPrecision)
 
     @property
     def layer(self) -> PulsedLayer:
@@ -48,11 +63,25 @@ class Stepping(Ledger):
     def say_once(self, topic: str, message: str) -> None:
         if topic not in self.said:
             self.said.add(topic)
-            warn(f'"{display(self.layer.name)}" {message}')
+            warn(f'"{self.name}" {message}')
 
-    def gradient_arrived(self, parameter: Tensor) -> None:
-        if self._layer() is None:
+    def note(self, passes: Passes, x: Tensor, grad: Tensor, grad_matrix: Tensor) -> None:
+        """Called in the backward pass, before `grad_matrix` reaches the parameter."""
+        if (parameter := optimisers.trainable(passes.product, passes.parameter)) is None or after_step.is_suspended():
             return
+        if self.woken_in != (number := backward_pass_id()):
+            # Also a layer that had no input, since a penalty or an optimiser's momentum may still move its weights.
+            for module, product in passes.network_layers() or [(self.layer, passes.product)]:
+                if isinstance(other := getattr(module, "stepping", None), Stepping):
+                    other._wake(product, number, passes.key, self.said)
+        if self.needs_samples:
+            self.ledger.note(passes.number, x, grad, grad_matrix, parameter.grad)
+
+    def _wake(self, product: Product, backward_pass: int, key: int, said: set[str]) -> None:
+        self.product, self.woken_in, self.said = product, backward_pass, said
+        if (parameter := _parameter_of(product)) is None or not parameter.requires_grad:
+            return
+        watch(parameter, self)
         may_differ = not self.was_shown and not after_step.is_searching()
         if may_differ and self._follow(parameter) and self.awaits_step:
             self.say_once(
@@ -60,11 +89,20 @@ class Stepping(Ledger):
                 "has had its weights changed after a backward pass, but not by an optimiser's step. Its devices were "
                 "set to them exactly, with no pulses. After a hand-written update, call ann.hardware.step(net).",
             )
-        self.awaits_step, self._rate, self._key = True, None, self.entries[0].key
+        if not self.awaits_step or parameter.grad is None:
+            self._key = derive(key, self._stream)
+        self.awaits_step, self._rate = True, None
         after_step.subscribe(self.layer, _after_step, self, self._parameters)
+
+    def gradient_arrived(self, grad: Tensor, is_new: bool) -> None:
+        if is_new:
+            self.ledger.clear()
+            self._passed_by = 0
+        self.ledger.take_arrived(self._matrix(grad) if grad.element_size() < 4 else None)
 
     def leave_alone(self) -> None:
         self.awaits_step = False
+        self.ledger.clear()
         if (layer := self._layer()) is not None:
             after_step.cancel(layer)
 
@@ -91,36 +129,45 @@ class Stepping(Ledger):
 
     def before(self, optimizer: Optimizer) -> None:
         """All that is refused is refused here, before the optimiser has changed anything."""
-        try:
-            parameter = self.product.parameter
-        except KeyError:  # the layer has been pruned or reparametrised since it ran
+        if (parameter := _parameter_of(self.product)) is None or parameter.grad is None:
             return
-        if parameter.grad is None or (group := optimisers.group_of(optimizer, parameter)) is None:
+        if (group := optimisers.group_of(optimizer, parameter)) is None:
+            self._pass_by(parameter)
             return
         rate = 0.0
         if self.needs_samples:
             rate = optimisers.rate_of(self, optimizer, group)
             optimisers.check_gradient(self, self._matrix(parameter.grad))
+        else:
+            optimisers.check_precision(self, parameter)
         if not after_step.is_searching():
             self._follow(parameter)
         self._rate, self._optimizer = rate, weakref.ref(optimizer)
 
+    def _pass_by(self, parameter: Tensor) -> None:
+        """Nobody clears the `.grad` of a weight that no optimiser holds, so its samples would pile up."""
+        self._passed_by += 1
+        if self._passed_by > _PATIENCE and self._optimizer() is None and not after_step.is_held(parameter):
+            self.ledger.clear()
+
     def after(self) -> None:
         """Without an optimiser, and so without a rate, the parameter has had a hand-written update."""
         rate, awaited, self._rate, self.awaits_step = self._rate, self.awaits_step, None, False
-        parameter, layer = self.product.parameter, self.layer
+        parameter, layer, self.was_shown, self._passed_by = self.product.parameter, self.layer, False, 0
         if (optimizer := self._optimizer()) is not None:  # a further step with the same `.grad` is one more step
             after_step.subscribe_to(optimizer, layer, _after_step, self, self._parameters)
         if rate is None and (not awaited or layer.memory.shows(self._matrix(parameter), layer.chip_key)):
             return
         try:
+            if rate is None:
+                optimisers.check_precision(self, parameter)
             if not self.needs_samples:
                 optimisers.check_finite(self, (change := self._change(parameter)).sum())
                 layer.memory.send_change(change, self._key)
-            elif self.entries or rate is None:
+            elif self.ledger.entries or rate is None:
                 if rate is None:
                     rate = optimisers.rate_by_hand(self, self._change(parameter), self._matrix(parameter))
-                x, grad = self.samples()
+                x, grad = self.ledger.samples()
                 layer.memory.send_gradient(x, grad if rate >= 0 else -grad, abs(rate), self._key)
         finally:
             self._show(parameter)
@@ -138,6 +185,13 @@ class Stepping(Ledger):
                 "takes no pulses, and clears what its update has gathered for each weight that changes. Remove it.",
             )
         self._rewrites = self._rewrites << 1 & always
+
+
+def _parameter_of(product: Product) -> Tensor | None:
+    try:
+        return product.parameter
+    except KeyError:  # the layer has been pruned or reparametrised since it ran
+        return None
 
 
 def _after_step(layer: PulsedLayer, stepping: Stepping) -> None:

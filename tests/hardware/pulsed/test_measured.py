@@ -82,3 +82,25 @@ def test_a_table_that_cannot_be_fitted_is_refused(table, options, words):
 def test_a_poor_fit_is_warned_of():
     with pytest.warns(UserWarning, match="misses the table by"):
         MeasuredPulses.fit(range(201), [*[10.0] * 50, *[50.0] * 100, *[10.0] * 51], turns=[100])
+
+
+@pytest.mark.parametrize(("length", "noise"), [(60, 0.0), (100, 0.2)])
+def test_a_constant_step_that_stops_at_its_rails_is_not_taken_for_soft_bounds(length, noise):
+    run = np.minimum(np.arange(1, length + 1), 40.0)
+    values = np.concatenate([[0], run, 40 - run, run, 40 - run]) + noise * np.random.default_rng(0).normal(
+        size=4 * length + 1
+    )
+    device = MeasuredPulses.fit(range(len(values)), 10 + values)
+    assert device.step == pytest.approx(0.05, rel=0.03) and device.pulse_noise < 0.15
+    assert [device.up_saturation, device.down_saturation, device.asymmetry] == pytest.approx([0, 0, 0], abs=0.06)
+
+
+@pytest.mark.parametrize("value", [0.0, 90.0])
+def test_a_stray_reading_is_left_out_with_a_warning(value):
+    pulses, conductances = cycles()
+    clean, conductances[100] = MeasuredPulses.fit(pulses, conductances), value
+    with pytest.warns(UserWarning, match="left out 1 reading.*pulse 100"):
+        device = MeasuredPulses.fit(pulses, conductances)
+    assert device.turns == clean.turns and (device.step, device.asymmetry) == pytest.approx(
+        (clean.step, clean.asymmetry), 1e-3
+    )

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -349,3 +350,81 @@ def test_each_update_trains_at_its_defaults(update):
     net = ann.convert(model, PulsedCrossbar(update=getattr(ann.hardware, update)()), data.example)
     ann.experiment.fit(net, data, 20 if update == "AGAD" else 8, lr=0.5, batch_size=64, progress=False)
     assert ann.experiment.evaluate(net, data.test) > 0.8
+
+
+@pytest.mark.parametrize("chip", [COUNTING, COUNTING.replace(update=MixedPrecision())], ids=["SGD", "mixed"])
+@pytest.mark.parametrize("way", ["assigned", "by hand", "in backward"])
+def test_a_gradient_that_does_not_wait_in_grad_is_pulsed_too(way, chip, engine):
+    rig = Rig(chip, [[0.0]], STEP)
+    rig.net.engine = engine
+    if way == "in backward":
+        rig.weight.register_post_accumulate_grad_hook(lambda _: rig.optimizer.step() or rig.optimizer.zero_grad())
+    for _ in range(2):
+        if way == "in backward":
+            rig.net(ONE).backward(-3 * ONE)
+            continue
+        (grad,) = torch.autograd.grad(rig.net(ONE), rig.weight, -3 * ONE)
+        if way == "assigned":
+            rig.weight.grad = grad
+            rig.optimizer.step()
+        else:
+            rig.weight.data -= STEP * grad
+            ann.hardware.step(rig.net)
+    assert pulses(rig) == count_pulses(rig.net)[0]["pulses"] == 6
+
+
+def test_half_precision_hides_neither_clipping_nor_lost_changes():
+    rig, x = Rig(COUNTING, torch.zeros(4, 4), STEP), torch.randn(64, 1, 4).bfloat16()
+    rig.net.bfloat16()
+    for factor in 1.0, 0.95:
+        rig.optimizer.zero_grad()
+        for one in x:
+            rig.net(one).backward(one)
+        rig.weight.grad *= factor
+        with pytest.raises(ann.GraphError, match="clipping") if factor < 1 else nullcontext():
+            rig.optimizer.step()
+    ann.hardware.configure(rig.net, update=MixedPrecision())
+    with pytest.raises(ann.GraphError, match="Keep the model in float32"):
+        rig.optimizer.step()
+
+
+def test_a_weight_that_no_optimiser_holds_does_not_keep_its_samples():
+    net = ann.convert(model := mlp(), COUNTING, torch.ones(1, 8))
+    train(net, SGD(model[2].parameters(), lr=0.1), range(12))
+    assert [len(layer.module.stepping.ledger.entries) for layer in ann.graph.converted_layers(net)] == [0, 1]
+    with pytest.raises(ann.GraphError, match="never cleared"):
+        SGD(model[0].parameters()).step()
+    assert count_pulses(train(net, SGD(net.parameters(), lr=0.5), [0]))[0]["pulses"]
+
+
+class Either(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False)
+
+    def forward(self, x):
+        return self.first(x) if x.sum() > 0 else self.second(x)
+
+
+@pytest.mark.parametrize("chip", [COUNTING, MIXED], ids=["SGD", "mixed"])
+def test_a_penalty_does_not_move_an_idle_layer_digitally(chip):
+    net = ann.convert(model := Either(), chip, -ONE)
+    (net(ONE) + model.second.weight.square()).sum().backward()
+    with pytest.raises(ann.GraphError, match=r'"second".*penalty') if chip is COUNTING else nullcontext():
+        SGD(net.parameters(), lr=0.1).step()
+        assert all(row["pulses"] for row in count_pulses(net))
+
+
+@pytest.mark.parametrize("chip", [COUNTING, MIXED], ids=["SGD", "mixed"])
+def test_a_second_conversion_takes_the_weights_over(chip):
+    rig = Rig(chip, [[0.0]], STEP)
+    old, _ = rig.net, rig.step(ONE, -ONE)
+    before, rig.net = count_pulses(old), ann.convert(rig.model, chip, ONE)
+    assert rig.step(ONE, -2 * ONE).item() == pytest.approx(3 * STEP, abs=2e-4) and count_pulses(old) == before
+
+
+def test_adapt_leaves_the_devices_their_weights():
+    net, x = go_on(fresh(PulsedCrossbar()), range(2), 1), torch.randn(256, 8) * torch.logspace(-2, 2, 8)
+    ann.hardware.adapt(net, x.split(64), progress=False)
+    assert torch.equal(ann.explain(net.eval(), None, x).value(ann.on_chip("0", "weights")), net[0].weight)
+    assert count_pulses(go_on(net.train(), [2], 2))[0]["steps"] == 3
