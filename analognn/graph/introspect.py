@@ -40,7 +40,9 @@ from analognn.graph.model.sharding import (
 from analognn.graph.model.torch_modes import TorchModes, outside_checkpoint, outside_inference_mode
 from analognn.graph.network import planner_of
 from analognn.graph.product import reports_changed_by
+from analognn.graph.recording.op_mode import layer_name
 from analognn.graph.recording.trace import Operation, is_builtin, is_leaf
+from analognn.graph.recording.work import WorkCounter
 from analognn.graph.runtime.loss_scale import loss_scale
 from analognn.graph.runtime.measurements import Measure, measuring_through
 from analognn.graph.runtime.readings import is_unchanged, values_of
