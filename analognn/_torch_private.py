@@ -82,12 +82,16 @@ def lookalike_check(*tensors: torch.Tensor) -> Callable[..., bool]:
     return lambda *others: check(*others) and forward_ad._current_level < 0
 
 
-class TransparentMode(TorchDispatchMode):
-    """A dispatch mode that need not see what a fused loop does."""
+class WatchingMode(TorchDispatchMode):
+    """A dispatch mode of ours. While it is on, effects run as torch operations, so that it sees them."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or torch would import its compiler
+
+
+class TransparentMode(WatchingMode):
+    """A dispatch mode that need not see what a fused loop does."""
 
     def before_write(self, tensor: torch.Tensor) -> None:
         """A fused loop is about to write to a tensor that it did not make."""

@@ -1,6 +1,7 @@
-"""Names in error messages: listing them, and saying which one the user may have meant."""
+"""Words for people: listing names, saying which one the user may have meant, and giving a quantity with its unit."""
 
 import difflib
+import math
 from collections.abc import Iterable
 
 
@@ -27,3 +28,11 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 def nearest(word: str, names: Iterable[str]) -> str:
     """The three nearest of a model's names, which are too many to list."""
     return f"Nearest: {quoted(close)}. " if (close := closest(word, names, 3, 0)) else ""
+
+
+def in_units(value: float, unit: str) -> str:
+    """Four digits, with an SI prefix."""
+    if not 1e-18 <= value < 1e3:
+        return "unknown" if math.isnan(value) else f"{value:.4g} {unit}"
+    step = max(-math.floor(math.log10(float(f"{value:.4g}")) / 3), 0)
+    return f"{value * 1000**step:.4g} {('', 'm', 'µ', 'n', 'p', 'f', 'a')[step]}{unit}"

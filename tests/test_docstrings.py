@@ -12,6 +12,7 @@ import analognn as ann
 
 PACKAGES = ["analysis", "experiment", "hardware", "kernels", "nn", "precision", "remote"]
 MADE_BY_THE_PACKAGE = {"Network", "Diagnosis", "Explanation", "Picture", "Ranking", "Product"}
+MADE_BY_THE_PACKAGE |= {"Cost", "DesignPoint", "Front"}
 
 
 def public_names():

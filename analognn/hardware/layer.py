@@ -16,6 +16,8 @@ from analognn.hardware.adaptation import Adaptation
 from analognn.hardware.chip_row import ChipRow
 from analognn.hardware.fingerprint import fingerprint_of, trained_weights
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
+from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import Estimate, LayerUse
 from analognn.kernels import derive, stream_id
 
 H = TypeVar("H")
@@ -44,6 +46,7 @@ class ChipLayer(nn.Module, Generic[H]):
     | `drift` | `ages`, `check_age(seconds)`, `drift(seconds, product)` |
     | `on_chip` | `chip_points(product)` |
     | `summary` | `describe_tiles(product)` |
+    | `cost`, `search` | `cost(use, technology)` |
     | A CUDA graph's capture | `capture_obstacle` |
     | `convert` | `takes_complex`, `share_lost(product)` |
 
@@ -131,6 +134,13 @@ class ChipLayer(nn.Module, Generic[H]):
     def describe_tiles(self, product: Product) -> str:
         """How its matrix is cut up, for `summary`."""
         return ""
+
+    def cost(self, use: LayerUse, technology: Technology) -> Estimate | None:
+        """The energy and time of the `use` that `forward` has just made, and the layer's area. None is unknown.
+
+        `use` has the `x`, `matrix` and `product` that `forward` got, and the number of input `vectors`.
+        """
+        return None
 
     def summary_facts(self, product: Product) -> LayerFacts:
         known = "" if self.has_input_range is None else "set" if self.has_input_range else "unset"

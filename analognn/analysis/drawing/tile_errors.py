@@ -52,7 +52,7 @@ def draw_tiles(net: nn.Module, layer: str) -> Figure:
     tiles = Tiles(product, cut(product.rows, module.hardware.rows))
     with torch.no_grad():
         (unit,) = unit_of_each_weight(module.mapping.scales(matrix, tiles), tiles)
-        held = sum(part for part, _ in module.programmed(matrix, product)) / unit
+        held = sum(part for part, _ in module.programmed(matrix, product).slices) / unit
         weights = matrix / unit
         error = held + module.mapping.recombination(*module.hardware.window)[1] - weights
         error = torch.where(weights < 0, -error, error).float().cpu()

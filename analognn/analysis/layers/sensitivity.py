@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
@@ -13,17 +12,7 @@ from analognn.analysis.isolation import untouched
 from analognn.analysis.layers.switches import EffectSwitches, LayerSwitches
 from analognn.analysis.to_json import to_plain
 from analognn.graph import GraphError, Network
-from analognn.graph.introspect import (
-    display,
-)
-
-
-@dataclass(frozen=True)
-class LayerCost:
-    layer: str  # or the effect
-    cost: float  # the mean of `digital - alone` and `without - analog`
-    alone: float  # the metric with only this layer on its hardware
-    without: float  # with only this layer digital
+from analognn.hardware.searching.ranking import LayerCost, rank
 
 
 @dataclass(frozen=True)
@@ -111,11 +100,5 @@ def sensitivity(
             analog = score(everything)
             everything = switches.names()  # the metric may have reached layers that had never run
             bar.total = 2 * len(everything) + 2
-            digital = score(())
-            scores = {layer: (score({layer}), score(set(everything) - {layer})) for layer in everything}
-    rows = [
-        LayerCost(display(layer), (digital - alone + without - analog) / 2, alone, without)
-        for layer, (alone, without) in scores.items()
-    ]
-    rows.sort(key=lambda row: -math.inf if math.isnan(row.cost) else -row.cost)
-    return Ranking(digital, analog, tuple(rows), by, switches.note)
+            digital, rows = rank(everything, score, analog)
+    return Ranking(digital, analog, rows, by, switches.note)

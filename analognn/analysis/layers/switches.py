@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from analognn.analysis.grouping import Layers, acts_forward
@@ -17,15 +15,13 @@ from analognn.graph.introspect import (
     Added,
     Conversion,
     Edit,
-    EditList,
     MappedLayer,
     Replace,
-    parts_of,
     planner_of,
-    sandboxed,
 )
 from analognn.hardware import ChipLayer, Description, ProgrammedLayer
 from analognn.hardware.crossbar.circuit.measured import refuse_measured
+from analognn.hardware.searching.ranking import scoring_a_copy, working_copy
 from analognn.hardware.targets import one_number
 
 
@@ -35,11 +31,9 @@ class LayerSwitches:
     note = ""  # how the copy differs from the network
 
     def __init__(self, net: Network) -> None:
-        planner = planner_of(net)
-        self._layers = Layers(planner.example_plan())
-        self._edits: EditList = copy.deepcopy(planner.edit_list, parts_of(net.source))
-        self._net = Network(net.source, self._edits, planner.example, net.engine)
-        self._original = planner
+        self._layers = Layers(planner_of(net).example_plan())
+        self._original, self._net = net, working_copy(net)
+        self._edits = planner_of(self._net).edit_list
 
     def names(self) -> list[str]:
         """Note what can be turned off. Ask only while all is turned on."""
@@ -62,13 +56,8 @@ class LayerSwitches:
         self._turn_on_only(analog)
         planner = planner_of(self._net)
         (planner.reset if self._edits.of(Replace) else planner.replan)()
-        call_wrapper, self._original.call_wrapper = self._original.call_wrapper, _refuse
-        try:
-            # Only the source is put back. The copy's chips stay programmed from one score to the next.
-            with sandboxed(list(self._net.source.modules())), torch.no_grad():
-                return one_number(metric(self._net.eval()))
-        finally:
-            self._original.call_wrapper = call_wrapper
+        with scoring_a_copy(self._original):
+            return one_number(metric(self._net.eval()))
 
 
 class EffectSwitches(LayerSwitches):
@@ -110,13 +99,6 @@ class EffectSwitches(LayerSwitches):
 
 def _layer(conversion: Conversion, name: str) -> MappedLayer:
     return next(layer for layer in conversion.layers.values() if layer.name == name)
-
-
-def _refuse(*_: object) -> None:
-    raise ValueError(
-        "The metric called the original network, whose layers are never turned off. "
-        "Call the one that it is given, as in lambda net: evaluate(net, data.test)."
-    )
 
 
 def _switch(edit: Edit, key: str, group: list[Added], on: bool) -> None:

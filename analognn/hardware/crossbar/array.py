@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from analognn.hardware.analog_product import Array
 from analognn.hardware.crossbar.banks import Bank, ones
 from analognn.hardware.crossbar.effects import IRDrop, ReadNoise
-from analognn.hardware.crossbar.input_coding import streamed_power
-from analognn.hardware.crossbar.part import Part
+from analognn.hardware.crossbar.input_coding import pass_time, streamed_power
+from analognn.hardware.crossbar.part import Part, TileWork
+from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import Estimate
 from analognn.kernels.calculation import Calculation
 from analognn.kernels.ir.expr import Expr
 
@@ -76,6 +78,12 @@ class CrossbarArray(Part, Array):
         exposed = (weights * IRDrop.exposure(rows, weights)).to(weights.dtype).T if "exposed" in needs else None
         operands = {"exposed": exposed, "load": sizes, "rows": float(rows), "power": sizes}
         return weights.T.contiguous(), {name: value for name, value in operands.items() if name in needs}
+
+    def cost(self, work: TileWork, technology: Technology) -> Estimate:
+        """The heat in the devices, idle ones too, and the area of their cells."""
+        energy = technology.read_voltage**2 * pass_time(self.chip, technology) * work.load
+        cells = work.rows * work.columns * work.devices * technology.parallel_devices
+        return Estimate({"array": energy}, area=cells * technology.cell_area * technology.feature_size**2)
 
 
 @Calculation

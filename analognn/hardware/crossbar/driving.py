@@ -13,6 +13,7 @@ from analognn.hardware.crossbar.banks import are_joined, banks_of
 from analognn.hardware.crossbar.circuit.bound_management import TileSums, managed
 from analognn.hardware.crossbar.programming import array_columns
 from analognn.hardware.crossbar.slices import Slice
+from analognn.hardware.technology.estimate import note_attempt
 from analognn.hardware.tiles import Tiles
 from analognn.kernels import straight_through
 from analognn.kernels.surrogate import straight_through_shared
@@ -44,11 +45,14 @@ class Drive:
         layer, product, top = self._layer, self._product, self._slices[-1]
         driven, matrix = layer.range.learn(x, self._through_dac(x, limit), top.matrix)
         self._slices[-1] = top._replace(matrix=matrix)
+        note_attempt(driven, limit)
         if layer.hardware.bound_management:
 
-            def attempt(factor: int) -> TileSums:
-                wider, sums = factor * limit, TileSums(layer.read_out.top)
-                self._read(driven if factor == 1 else self._through_dac(x, wider), wider, sums)
+            def attempt(factor: int, waiting: dict[int, Tensor]) -> TileSums:
+                wider, sums, drive = factor * limit, TileSums(layer.read_out.top), driven
+                if factor > 1:
+                    note_attempt(drive := self._through_dac(x, wider), wider, waiting)
+                self._read(drive, wider, sums)
                 return sums
 
             y = managed(attempt, layer.hardware.dac_bits, array_columns(layer.hardware, product), product.channel_dim)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor, nn
 
-from analognn.hardware.crossbar.part import Part
+from analognn.hardware.crossbar.part import Part, TileWork
 from analognn.hardware.statistics import wide
+from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import Estimate, converter_bits
 from analognn.kernels.ir.expr import Expr
 from analognn.precision import Quantize
 
@@ -38,9 +42,30 @@ class InputCoding(Part):
 
         All are in the model's units. Each pass is read out on its own, and the results are added digitally.
         """
+        # A linear array that adds its passes up gives the sums of one pass.
+        return [(x, limit)] if self.chip.accumulate == "analog" else self._streamed(x, limit)
+
+    def drives(self, x: Tensor, limit: Tensor) -> list[Tensor]:
+        """What the rows are given for one of `passes`, one after another and as shares of the full voltage."""
+        applied = self._streamed(x, limit) if _adds_passes_up(self.chip) else [(x, limit)]
+        return [wide(drive) / full_scale for drive, full_scale in applied]
+
+    def cost(self, work: TileWork, technology: Technology) -> Estimate:
+        """The DACs' energy, and the time for which the inputs are applied."""
         chip = self.chip
-        if chip.accumulate == "analog":  # a linear array then gives the sums of one pass
-            return [(x, limit)]
+        bits, notes = converter_bits(chip.pass_bits or chip.dac_bits, "dac_bits", technology)
+        each = len(pass_shares(chip.dac_bits, chip.pass_bits)) if _adds_passes_up(chip) else 1
+        conversions = work.vectors * work.conversions * technology.sign_phases
+        if technology.integration_time is None:
+            time = each * pass_time(chip, technology)
+        else:
+            levels = _levels(chip.dac_bits, None) if _adds_passes_up(chip) else _levels(bits, chip.pass_bits)
+            time = levels * technology.integration_time
+        energy = conversions * each * work.rows * technology.dac_energy(bits)
+        return Estimate({"DAC": energy}, conversions * time, notes=notes)
+
+    def _streamed(self, x: Tensor, limit: Tensor) -> list[tuple[Tensor, Tensor]]:
+        chip = self.chip
         top, base = 2 ** (chip.dac_bits - 1) - 1, 2**chip.pass_bits
         whole = (wide(x.detach()) / limit * top).round().clamp(-top, top)
         shares, passes = pass_shares(chip.dac_bits, chip.pass_bits), []
@@ -49,6 +74,22 @@ class InputCoding(Part):
             passes.append((drive, share * limit))
         # The top bits are what is left, and so carry the gradient and whatever a splice has added.
         return [*passes, (x - sum(drive for drive, _ in passes), shares[-1] * limit)]
+
+
+def _adds_passes_up(chip: Any) -> bool:
+    return chip.pass_bits is not None and chip.accumulate == "analog"
+
+
+def _levels(dac_bits: int, pass_bits: int | None) -> int:
+    """The largest magnitude in one pass, in steps."""
+    return 2 ** (pass_bits or max(dac_bits - 1, 1)) - 1
+
+
+def pass_time(chip: Any, technology: Technology) -> float:
+    """The time for which a full-scale input drives its row in one pass."""
+    if technology.inputs == "amplitude":
+        return technology.read_time
+    return technology.clock_period * _levels(chip.dac_bits or technology.assumed_bits, chip.pass_bits)
 
 
 def pass_shares(dac_bits: int, pass_bits: int) -> list[float]:

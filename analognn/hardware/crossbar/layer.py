@@ -25,13 +25,14 @@ from analognn.graph.introspect import ChipPoint, current_host, display, is_shard
 from analognn.hardware import after_step
 from analognn.hardware.crossbar.ageing import Aged, ages_to_train_for
 from analognn.hardware.crossbar.array import CrossbarArray
+from analognn.hardware.crossbar.circuit.layer_cost import layer_cost
 from analognn.hardware.crossbar.circuit.measured import Measured
 from analognn.hardware.crossbar.driving import Drive
 from analognn.hardware.crossbar.effects import Normalize, Rescale
 from analognn.hardware.crossbar.input_range import own_range
 from analognn.hardware.crossbar.mapping import WeightMapping
 from analognn.hardware.crossbar.part import Part
-from analognn.hardware.crossbar.programming import array_columns, program_tiles
+from analognn.hardware.crossbar.programming import ProgrammedTiles, array_columns, program_tiles
 from analognn.hardware.crossbar.read_out import ReadOut
 from analognn.hardware.crossbar.slices import expected_slices, slices_of
 from analognn.hardware.crossbar.update_rule import RELEASED_SIGMAS, UpdateRule, clip, harm_of_clipping
@@ -39,6 +40,8 @@ from analognn.hardware.fingerprint import fingerprint_of, trained_weights
 from analognn.hardware.layer import Calibration, ProgrammedLayer
 from analognn.hardware.quantile import Quantile
 from analognn.hardware.statistics import wide
+from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import Estimate, LayerUse
 from analognn.hardware.tiles import Tiles, cut
 from analognn.kernels import Chain, Elementwise, StraightThrough
 from analognn.kernels.elementwise import operand_names
@@ -241,7 +244,7 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         """That which an evaluation would find: new weights make a new chip."""
         return self.age if self.fingerprint == fingerprint_of(trained_weights(product)) else self.earliest_age
 
-    def realise(self, matrix: Tensor, product: Product) -> list[tuple[Tensor, Tensor]]:
+    def realise(self, matrix: Tensor, product: Product) -> ProgrammedTiles:
         return program_tiles(self, matrix, Tiles(product, cut(matrix.shape[1], self.hardware.rows)))
 
     def configure(self, hardware: Crossbar) -> None:
@@ -283,6 +286,10 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
             assert scales is not None
             for (tile, start), scale in zip(tiles.placed(held), scales.T, strict=True):
                 self._sums.add(product(drive, tile, start=start) / product.per_output(scale * full_scale))
+
+    @property
+    def has_fitted_adc(self) -> bool:
+        return self._described_bound is not None
 
     @property
     def _streams(self) -> bool:
@@ -353,6 +360,11 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
         rows, columns = cut(product.rows, self.hardware.rows), self.columns_of_tiles(product)
         slices = f", {self.hardware.slices} slices" if self.hardware.slices > 1 else ""
         return f"{len(rows) * len(columns)} of {rows[0]} × {columns[0]}{slices}{', measured' if self.measured else ''}"
+
+    def cost(self, use: LayerUse, technology: Technology) -> Estimate | None:
+        if use.matrix.is_complex():  # only a chip that changes nothing takes them
+            return None
+        return layer_cost(self, use, array_columns(self.hardware, use.product), technology)
 
     @property
     def takes_complex(self) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from analognn.graph import Product
+from analognn.hardware.crossbar.circuit.tile_cost import row_conductances
 from analognn.hardware.crossbar.circuit.wires import ArrayGrid
 from analognn.hardware.tiles import Tiles, cut
 from analognn.kernels import noise_scope, normal, straight_through, uniform
@@ -20,16 +21,23 @@ if TYPE_CHECKING:
 _ROUNDS, _ROUNDS_IN_TRAINING = 12, 2
 
 
-def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> list[tuple[Tensor, Tensor]]:
-    """For each slice, the weights that the chip holds now and their scales, both with the drift compensation."""
+class ProgrammedTiles(NamedTuple):
+    slices: list[tuple[Tensor, Tensor]]  # the weights that the chip holds now and their scales, with drift compensation
+    row_conductances: Tensor  # [arrays, rows] in µS: all devices that a row drives, which sets the array's energy
+
+
+def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> ProgrammedTiles:
     chip, now, new = layer.hardware, layer.age, layer.earliest_age
     if layer.measured is not None:
         layer.measured.check(layer.name, chip, matrix)
     scales, columns = layer.mapping.scales(matrix, tiles), array_columns(chip, tiles.product)
     slices = [(torch.empty_like(matrix), scales * factor) for factor in layer.mapping.recombination(*chip.window)[0]]
+    rows = []
     for index, (tile, start) in enumerate(tiles.placed(matrix)):
         targets = targets_of(layer, tile / scales[:, index, None], columns)
-        aged = _seen(layer, present(layer, targets, index, start, now), columns)
+        aged = _seen(layer, planes := present(layer, targets, index, start, now), columns)
+        rows.append(row_conductances(planes, columns) * chip.microsiemens)
+        del planes
         compensates = chip.drift_compensation and now != new
         fresh = _seen(layer, _written(layer, targets, index, new), columns) if compensates else aged
         for number, (held, slice_scales) in enumerate(slices):
@@ -38,7 +46,7 @@ def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> list[tu
                 was = _strength(layer, fresh[number], index, new, tiles.product)
                 scale *= was / _strength(layer, aged[number], index, now, tiles.product)
             held.narrow(1, start, tile.shape[1]).copy_(aged[number] * scale)
-    return slices
+    return ProgrammedTiles(slices, torch.cat(rows, 1))
 
 
 def array_columns(chip: Any, product: Product) -> tuple[int, ...]:

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from analognn.hardware.crossbar.circuit.adc_tables import Thresholds
-from analognn.hardware.crossbar.part import Part
+from analognn.hardware.crossbar.part import Part, TileWork
+from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import Estimate, converter_bits
 from analognn.kernels import normal
 from analognn.nn import Clamp, GaussianNoise
 from analognn.precision import Quantize
+
+_GUARD_BITS = 8  # by which the digital sum is wider than the ADC
 
 
 class ReadOut(Part):
@@ -68,6 +72,19 @@ class ReadOut(Part):
         `convert(sums)` is one reading with fresh noise, and `convert(sums, total)` adds `total` in the same kernel.
         """
         return convert(sums, total)
+
+    def cost(self, work: TileWork, technology: Technology) -> Estimate:
+        """The ADCs and their adders. Each slice has its own columns, and an ADC may be shared with another tile."""
+        bits, notes = converter_bits(self.chip.adc_bits, "adc_bits", technology)
+        columns, width = work.columns * self.chip.slices, bits + _GUARD_BITS
+        rounds, shared = work.vectors * work.conversions * technology.sign_phases, technology.columns_per_adc
+        each = {"ADC": technology.adc_energy(bits), "sum": width * technology.adder_capacitance * technology.supply**2}
+        return Estimate(
+            {name: rounds * columns * energy for name, energy in each.items()},
+            time=rounds * shared * technology.adc_time(bits, work.rows),
+            area=columns / shared * (technology.adc_area(bits) + width * technology.adder_area),
+            notes=notes,
+        )
 
 
 def without_saturation(chip: Any, names: Collection[str]) -> dict[str, Any] | None:

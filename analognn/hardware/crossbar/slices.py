@@ -33,7 +33,7 @@ def slices_of(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles, aged: Aged | N
     if layer.training or not layer.needs_programming:
         slices = expected_slices(layer, matrix, tiles)
     else:
-        *lower, top = layer.programmed(matrix.detach(), tiles.product)
+        *lower, top = layer.programmed(matrix.detach(), tiles.product).slices
         slices = [*(Slice(held, held, scales) for held, scales in lower), Slice(matrix, *top)]
     noise = layer.weights if layer.training else None
     if layer.mapping.is_direct:

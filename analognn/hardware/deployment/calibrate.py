@@ -46,16 +46,20 @@ def calibrate(net: nn.Module, batches: Iterable[Any], *, quantile: float = QUANT
         >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
         >>> ann.hardware.calibrate(net, [x])
     """
+    first = set_ranges(net, batches, checked_calibration(quantile, adc))
+    layers = (layer.module for layer in chip_layers(conversions_of(net, "calibrate")))
+    if any(module.has_input_range or module.takes_headroom for module in layers):
+        _warn_if_far(net, first)
+
+
+def checked_calibration(quantile: float, adc: bool) -> Calibration:
     if isinstance(quantile, bool) or not isinstance(quantile, numbers.Real):
         raise TypeError(f"quantile is {quantile!r}. Give a number such as 0.999.")
     if not 0 < float(quantile) <= 1:
         raise ValueError(f"quantile is {quantile}. Give a share above 0 and at most 1, such as 0.999 for 99.9%.")
     if not isinstance(adc, bool):
         raise TypeError(f"adc is {adc!r}. Give True or False; configure(net, out_bound=...) sets a range by hand.")
-    first = set_ranges(net, batches, Calibration(float(quantile), adc))
-    layers = (layer.module for layer in chip_layers(conversions_of(net, "calibrate")))
-    if any(module.has_input_range or module.takes_headroom for module in layers):
-        _warn_if_far(net, first)
+    return Calibration(float(quantile), adc)
 
 
 def set_ranges(net: nn.Module, batches: Iterable[Any], asked: Calibration | None = None) -> Any:

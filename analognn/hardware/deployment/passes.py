@@ -40,14 +40,19 @@ def on_chip(call: LayerCall, padding: Padding) -> Tensor:
 
 
 @contextmanager
-def only_looking(net: nn.Module, seed: int = 0) -> Iterator[None]:
-    """Evaluation, with noise that follows from `seed`. It leaves no mark on the model, a generator or a `History`."""
+def only_looking(net: nn.Module, seed: int = 0, *, at_edits: bool = False) -> Iterator[None]:
+    """Evaluation, with noise that follows from `seed`. It leaves no mark on the model, a generator or a `History`.
+
+    With `at_edits`, it leaves none on the chips and splices either, which then forget what they programmed inside.
+    """
     networks = [one for one in net.modules() if isinstance(one, Network)]
     with ExitStack() as stack, evaluating(net), key_in_force(None):
         for planner in map(planner_of, networks):
             stack.callback(setattr, planner, "call_wrapper", planner.call_wrapper)
             planner.call_wrapper = None
-        with sandboxed([module for one in networks for module in one.source.modules()], through_code=True):
+        roots = [one.source for one in networks] + ([net] if at_edits else [])
+        modules = dict.fromkeys(module for root in roots for module in root.modules() if module not in networks)
+        with sandboxed(list(modules), through_code=True):
             torch.default_generator.manual_seed(derive(seed, stream_id("deployment")))
             yield
 

@@ -12,12 +12,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from analognn.graph import Product
+from analognn.graph.introspect import current_host
 from analognn.hardware.description import setting
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.hardware.photonics import clements
 from analognn.hardware.photonics.core import PhotonicLayer, Transfer, converter, finite, working_dtype
+from analognn.hardware.photonics.core_cost import mesh_cost
 from analognn.hardware.photonics.detector import Receiver
 from analognn.hardware.photonics.sampling import simulate_some
+from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import Estimate, LayerUse
 from analognn.kernels import Elementwise, Noise, next_key, normal, uniform
 
 # The heater law φ = Γ·V², with the constants that torchonn uses, and the spread of Γ in L2ight's experiments.
@@ -172,6 +176,21 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
 
     def describe_tiles(self, product: Product) -> str:
         return f"{math.prod(self._grid)} of {self.hardware.size} × {self.hardware.size}"
+
+    def cost(self, use: LayerUse, technology: Technology) -> Estimate:
+        """Each block is a whole core, also where the matrix does not fill it."""
+
+        def held() -> tuple[Tensor]:
+            blocks = self._blocks(use.matrix, use.product)
+            phases, psi, _ = self._plan(blocks, self._splitter_draws(blocks))
+            return (phases.sum() + psi.sum(),)
+
+        count, phase = math.prod(self._grid), 0.0
+        if use.vectors and technology.heater_power:
+            host = current_host.get()  # a recurrent layer must not be decomposed again at each step
+            phase = float((held() if host is None else host.made_once("held phases", held))[0])
+        quadratures = 2 if use.matrix.is_complex() else 1
+        return mesh_cost(self.hardware, phase / count, use.vectors, quadratures, technology).copies(count)
 
     def controls(self, matrix: Tensor, product: Product) -> dict[str, Tensor]:
         """Phases in radians, with the leading axes `[groups, output blocks, input blocks]`.

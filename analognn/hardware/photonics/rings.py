@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,10 @@ from torch.nn import functional as F
 from analognn.graph import Product
 from analognn.hardware.description import setting
 from analognn.hardware.photonics.core import PhotonicLayer, Transfer, converter, finite, sample_axes, working_dtype
+from analognn.hardware.photonics.core_cost import ring_cost
 from analognn.hardware.photonics.detector import Receiver
+from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import Estimate, LayerUse
 from analognn.kernels import normal
 from analognn.nn import GaussianNoise
 
@@ -129,6 +133,21 @@ class RingLayer(PhotonicLayer[RingBank]):
     def describe_tiles(self, product: Product) -> str:
         size = min(self.hardware.size, product.rows)
         return f"{-(-product.rows // size) * product.outputs} of {size} × 1"
+
+    def cost(self, use: LayerUse, technology: Technology) -> Estimate:
+        """The banks that share their wavelengths are one core. A vector with a negative entry takes two symbols."""
+        product, size, symbols = use.product, self.hardware.size, use.vectors
+        if symbols:
+            negative = (use.x < 0).to(working_dtype(use.matrix))
+            counts = product(negative, negative.new_ones(product.groups, product.rows))
+            symbols += int((counts.sum(product.channel_dim) > 0.5).sum())
+        whole, rest = divmod(product.rows, size)
+        cores = [
+            ring_cost(self.hardware, rows, product.outputs // product.groups, symbols, technology).copies(count)
+            for rows, count in ((size, whole), (rest, 1))
+            if rows and count
+        ]
+        return reduce(Estimate.beside, cores).copies(product.groups)
 
     def controls(self, matrix: Tensor, product: Product) -> dict[str, Tensor]:
         """`detuning`, `[outputs, rows]`, in radians, and the digital `gain` of each bank, `[outputs, banks]`."""

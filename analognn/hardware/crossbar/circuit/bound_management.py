@@ -42,15 +42,18 @@ class TileSums:
             self.clipped[tile] = self.clipped[tile] | at_an_end if tile in self.clipped else at_an_end
 
 
-def managed(attempt: Callable[[int], TileSums], dac_bits: int | None, columns: Sequence[int], axis: int) -> Tensor:
+def managed(
+    attempt: Callable[[int, dict[int, Tensor]], TileSums], dac_bits: int | None, columns: Sequence[int], axis: int
+) -> Tensor:
     """The sum over the tiles of each input vector's first attempt in which no output of that array clipped.
 
-    `columns` are the arrays' numbers of outputs, which lie along `axis`.
+    `columns` are the arrays' numbers of outputs, which lie along `axis`. An attempt is told its factor, and for each
+    tile the outputs that still wait for it.
     """
     sums: dict[int, Tensor] = {}
     waiting: dict[int, Tensor] = {}
     for factor in factors(dac_bits):
-        made = attempt(factor)
+        made = attempt(factor, waiting)
         for tile, clipped in made.clipped.items():
             arrays = [part.any(axis, keepdim=True).expand(part.shape) for part in clipped.split(list(columns), axis)]
             if tile in sums:

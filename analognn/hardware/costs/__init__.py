@@ -1,0 +1,1 @@
+"""The energy, latency and area of one call of a network."""

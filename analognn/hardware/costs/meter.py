@@ -1,0 +1,264 @@
+"""`cost`: running one call, and asking each layer what its part of it took."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from analognn._wording import quoted
+from analognn.graph import GraphError, Network, Product
+from analognn.graph.introspect import (
+    Conversion,
+    LayerCall,
+    MappedLayer,
+    Splice,
+    copy_tree,
+    current_host,
+    display,
+    is_leaf,
+    layer_name,
+    layers_computed_by,
+    planner_of,
+)
+from analognn.hardware.costs.record import DIGITAL, Cost
+from analognn.hardware.costs.timeline import OTHER_PRODUCTS, Timeline
+from analognn.hardware.deployment.passes import only_looking
+from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import Estimate, LayerUse, noting_attempts
+
+_FREE = nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
+
+
+def cost(
+    net: nn.Module, args: Any, kwargs: dict[str, Any] | None = None, *, technology: Technology | None = None
+) -> Cost:
+    """Estimate the energy, latency and area of one call of a network on its chips.
+
+    The call runs once, in evaluation mode and on the chip as it is programmed now. The network and torch's generator
+    are left as they were. The figures serve to compare designs, and not to predict a chip.
+
+    Args:
+        net: A converted network, or a module that contains one.
+        args: The input: one tensor, or a tuple of positional arguments. Give real data, since an array's energy
+            depends on it.
+        kwargs: The keyword arguments of that call.
+        technology: The circuits' constants. None is `Technology()`, which has bare components and no overhead.
+
+    Returns:
+        A `Cost`, which prints as a table. It has `energy` in J, `latency` in s, `area` in m², `tops_per_watt`, and
+        `layers` as rows for a data frame. If a chip has no cost model, it is named, and the totals are NaN.
+
+    Raises:
+        TypeError: `net` is no module, `kwargs` is no dict, or `technology` is no `Technology`.
+        GraphError: `net` holds no network.
+
+    Example:
+        >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
+        >>> net = ann.convert(model, ann.hardware.Crossbar(), x)
+        >>> before = ann.hardware.cost(net, x).energy
+        >>> ann.hardware.configure(net, adc_bits=4)
+        >>> ann.hardware.cost(net, x).energy < before
+        True
+    """
+    if not isinstance(net, nn.Module):
+        raise TypeError(f"cost takes a converted network first, not {type(net).__name__}.")
+    if not any(isinstance(module, Network) for module in net.modules()):
+        raise GraphError("cost found no converted layer. Pass the network that ann.convert returned.")
+    if not isinstance(kwargs, Mapping | None):
+        raise TypeError(
+            f"kwargs must be a dict, not a {type(kwargs).__name__}. Give several inputs as one tuple, and a technology "
+            "as technology=."
+        )
+    technology = checked_technology(technology)
+    arguments = args if type(args) is tuple else (args,), dict(kwargs or {})
+    with _forgetting_late_layers(net):
+        for _ in range(2):  # a call that meets something new may start over, and would count its beginning twice
+            with only_looking(net, at_edits=True):
+                found, is_sure = _Meter(net, technology).measure(*copy_tree(arguments))
+            if is_sure:
+                break
+    return found
+
+
+def checked_technology(technology: Technology | None) -> Technology:
+    if not isinstance(technology, Technology | None):
+        raise TypeError(f"technology is {technology!r:.100}. Give one such as Technology() or Technology.hermes().")
+    return technology or Technology()
+
+
+@contextmanager
+def _forgetting_late_layers(net: nn.Module) -> Iterator[None]:
+    """What the call is the first to reach is built for it, and taken out again."""
+    planners = [planner_of(module) for module in net.modules() if isinstance(module, Network)]
+    sizes = [planner.edit_list.size() for planner in planners]
+    edits = [edit for planner in planners for edit in planner.edit_list.edits]
+    stores = [vars(edit)[name] for edit in edits for name in ("added", "retired", "layers") if name in vars(edit)]
+    before = [dict(store) for store in stores]
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* ran for the first time")
+            yield
+    finally:
+        if sizes != [planner.edit_list.size() for planner in planners]:
+            for edit in edits:
+                edit.rebuilt += len(edit.added) + 1  # so that the list's size does not come back to an earlier one
+            for store, contents in zip(stores, before, strict=True):
+                store.clear()
+                store.update(contents)
+            for planner in planners:
+                planner.replan()
+
+
+@dataclass
+class _Account:
+    """All the uses of one layer."""
+
+    estimate: Estimate | None  # None if it is unknown
+    vectors: int = 0
+    multiply_adds: int = 0
+
+
+class _Meter:
+    def __init__(self, net: nn.Module, technology: Technology) -> None:
+        self._net, self._technology = net, technology
+        self._networks = {path: one for path, one in net.named_modules() if isinstance(one, Network)}
+        self._timeline = Timeline(net.named_parameters(remove_duplicate=False), technology.digital_rate)
+        self._accounts: dict[MappedLayer, _Account] = {}
+        self._runs: set[Any] = set()
+
+    def measure(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Cost, bool]:
+        """The cost, and whether the call is sure to have run just once."""
+        learned = self._learned()
+        with layers_computed_by(self._compute), self._timeline.watching():
+            self._net(*args, **kwargs)
+        return self._record(), len(self._runs) < 2 and learned == self._learned()
+
+    def _learned(self) -> list[tuple[int, int]]:
+        return [(one.edit_list.size(), len(one.learned)) for one in map(planner_of, self._networks.values())]
+
+    def _compute(self, call: LayerCall) -> Tensor:
+        layer, product, seen = call.layer, call.product, list[Any]()
+        self._runs.add(getattr(current_host.get(), "run", None))
+        with self._timeline.paused():
+            # The hook is inside the corrections of `adapt`, and so sees what the chip itself is given.
+            hook = layer.module.register_forward_pre_hook(lambda _, given: seen.append(given))
+            with hook, noting_attempts() as attempts:
+                y = call.on_chip()
+            vectors = y.numel() // max(product.outputs, 1)
+            estimate = self._ask(layer, LayerUse(*seen[-1][:2], product, vectors, attempts))
+            if estimate is not None and getattr(layer.module, "digital_corrections", None) is not None:
+                facts = layer.facts()
+                estimate += self._digital(vectors * (facts.digital_rows * product.outputs + facts.extra_work))
+        useful = call.x.numel() // max(product.channels, 1) if product.transposed else vectors
+        if (account := self._accounts.get(layer)) is None:
+            account = self._accounts[layer] = _Account(estimate)
+        else:
+            account.estimate = account.estimate and estimate and account.estimate.then(estimate)
+        account.vectors += vectors
+        account.multiply_adds += useful * product.rows * product.outputs
+        self._timeline.occupy(layer, (call.x, call.matrix), 0.0 if estimate is None else estimate.time, [y])
+        return y
+
+    def _ask(self, layer: MappedLayer, use: LayerUse) -> Estimate | None:
+        with torch.autocast(use.x.device.type, enabled=False):
+            estimate = getattr(layer.module, "cost", lambda *_: None)(use, self._technology)
+        if not isinstance(estimate, Estimate | None):
+            raise TypeError(
+                f"{type(layer.module).__name__}.cost returned {estimate!r:.100}. It must return an "
+                "ann.hardware.Estimate, or None if the cost is not known."
+            )
+        return estimate
+
+    def _digital(self, multiply_adds: float) -> Estimate:
+        energy = {DIGITAL: multiply_adds * self._technology.digital_energy} if multiply_adds else {}
+        return Estimate(energy, multiply_adds / (self._technology.digital_rate or math.inf))
+
+    def _idle(self, layer: MappedLayer) -> _Account:
+        """A layer that the call has not reached still takes its area."""
+        product = layer.product
+        x = product.sources[0].new_empty(0, product.channels, *product.shape[2:])
+        estimate = self._ask(layer, LayerUse(x, x.new_zeros(()).expand(product.outputs, product.rows), product, 0))
+        return _Account(estimate and Estimate({}, 0.0, estimate.area, estimate.tiles, estimate.capacity))
+
+    def _record(self) -> Cost:
+        rows: list[tuple[str, str, _Account, Product | None]] = []
+        built = (layer.module for one in self._networks.values() for layer in planner_of(one).edit_list.layers())
+        on_chips = {inner for module in built for inner in module.modules()}
+        for path, network in self._networks.items():
+            for layer in (one for edit in _conversions(network) for one in edit.chosen(None, stand_ins=False)):
+                if layer.enabled:
+                    name = f"{path}.{layer.name}" if len(self._networks) > 1 else display(layer.name)
+                    account = self._accounts.get(layer) or self._idle(layer)
+                    rows.append((name, type(layer.hardware).__name__, account, layer.product))
+        for path, module in self._net.named_modules():
+            if getattr(module, "is_hardware", False) and module not in on_chips:
+                rows.append((display(path), type(module).__name__, _Account(None), None))
+        digital = defaultdict[str, int](int)
+        for weight, count in self._timeline.digital.items():
+            digital[weight if weight == OTHER_PRODUCTS else layer_name(weight)[0]] += count
+        rows += [(name, DIGITAL, _Account(self._digital(count), 0, count), None) for name, count in digital.items()]
+
+        estimates = [(name, account.estimate) for name, _, account, _ in rows if account.estimate is not None]
+        components = dict.fromkeys(name for _, estimate in estimates for name in estimate.energy)
+        is_timed = len(estimates) == len(rows) and (self._timeline.end or not digital)
+        return Cost(
+            [_row(*row, components) for row in rows],
+            self._timeline.end if is_timed else math.nan,
+            self._technology,
+            self._left_out(),
+            _notes(estimates, sum(hardware != DIGITAL for _, hardware, _, _ in rows)),
+        )
+
+    def _left_out(self) -> tuple[str, ...]:
+        names: list[str] = []
+        for network in self._networks.values():
+            others = (one for one in network.source.modules() if is_leaf(one) and not isinstance(one, _FREE))
+            names += [type(one).__name__ for one in others if one is not network.source and not _has_matrix(one)]
+            splices = planner_of(network).edit_list.of(Splice)
+            names += [edit.text for edit in splices if not edit.edges.backward]
+        return tuple(dict.fromkeys([*names, *(f'the weight "{name}"' for name in self._timeline.uncounted)]))
+
+
+def _conversions(network: Network) -> list[Conversion]:
+    return planner_of(network).edit_list.of(Conversion)
+
+
+def _has_matrix(module: nn.Module) -> bool:
+    return getattr(module, "is_hardware", False) or any(one.ndim > 1 for one in module.parameters())
+
+
+def _row(name: str, hardware: str, account: _Account, product: Product | None, components: Any) -> dict[str, Any]:
+    estimate = account.estimate
+    known = estimate or Estimate(dict.fromkeys(components, math.nan), math.nan, math.nan)
+    return {
+        "layer": name,
+        "hardware": hardware,
+        "vectors": None if product is None else account.vectors,
+        "tiles": known.tiles or None,
+        "use": product.rows * product.outputs / known.capacity if product and known.capacity else None,
+        "multiply_adds": account.multiply_adds,
+        "energy": math.nan if estimate is None else math.fsum(estimate.energy.values()),
+        "time": known.time,
+        "area": known.area,
+        **{f"{component}_energy": known.energy.get(component, 0.0) for component in components},
+    }
+
+
+def _notes(estimates: list[tuple[str, Estimate]], layers: int) -> tuple[str, ...]:
+    """Each once, with the layers that it is about."""
+    about = defaultdict[str, list[str]](list)
+    for name, estimate in estimates:
+        for note in estimate.notes:
+            about[note].append(name)
+    return tuple(
+        f"In {'all layers' if len(names) == layers > 1 else quoted(names, limit=3)}, {note.rstrip('.')}."
+        for note, names in about.items()
+    )
