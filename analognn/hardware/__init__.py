@@ -3,6 +3,8 @@
 from analognn.graph import Product
 from analognn.hardware.conductances.exchange import read_conductances, write_conductances
 from analognn.hardware.control import configure, drift, evaluate_chips, program, step
+from analognn.hardware.costs.meter import cost
+from analognn.hardware.costs.record import Cost
 from analognn.hardware.crossbar import (
     Crossbar,
     CrossbarArray,
@@ -27,8 +29,13 @@ from analognn.hardware.pulsed.counts import count_pulses
 from analognn.hardware.pulsed.devices import ConstantStep, PulsedDevice, SoftBounds
 from analognn.hardware.pulsed.measured import MeasuredPulses
 from analognn.hardware.pulsed.updates import AGAD, MixedPrecision, PulsedSGD, TikiTaka, TTv2
+from analognn.hardware.searching.course import search
+from analognn.hardware.searching.front import Front
+from analognn.hardware.searching.point import DesignPoint
 from analognn.hardware.signal_chain import SignalChain
 from analognn.hardware.signal_chain.fixed_range import soft_clamps
+from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import Estimate
 
 __all__ = [
     "AGAD",
@@ -36,11 +43,15 @@ __all__ = [
     "SARADC",
     "ChipLayer",
     "ConstantStep",
+    "Cost",
     "Crossbar",
     "CrossbarArray",
     "Description",
+    "DesignPoint",
     "DetectorNoise",
     "Device",
+    "Estimate",
+    "Front",
     "IRDrop",
     "InputCoding",
     "InputRange",
@@ -62,6 +73,7 @@ __all__ = [
     "SoftBounds",
     "TTv2",
     "TableADC",
+    "Technology",
     "TikiTaka",
     "UpdateRule",
     "WeightMapping",
@@ -69,6 +81,7 @@ __all__ = [
     "adapt",
     "calibrate",
     "configure",
+    "cost",
     "count_pulses",
     "drift",
     "evaluate_chips",
@@ -76,6 +89,7 @@ __all__ = [
     "read_conductances",
     "read_phases",
     "read_ranges",
+    "search",
     "setting",
     "soft_clamps",
     "step",
