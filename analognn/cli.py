@@ -159,11 +159,29 @@ def report(
     folder: Annotated[Path, Argument(metavar="RUN_DIR", help="The folder that `analognn train` wrote.")],
     out: Annotated[Path | None, Option(metavar="FILE", help="Default: report.html in the run's folder.")] = None,
 ) -> None:
-    """Write one web page for a run: curves, layer table, sensitivity and both graphs."""
+    """Write one web page for a run: curves, cost, layer table, sensitivity and both graphs."""
     with _plain_errors():
         from analognn.experiment.outputs.report import write_report
 
         _say(f"Report: {write_report(folder, out, say=_say)}")
+
+
+@app.command()
+def cost(
+    folder: Annotated[Path, Argument(metavar="RUN_DIR", help="The folder that `analognn train` wrote.")],
+    technology: Annotated[
+        str | None, Option(metavar="NAME", help="default, hermes, neurram, or a TOML file of settings.")
+    ] = None,
+    data_dir: Annotated[str | None, Option(metavar="DIR", help="Where the data is. Default: as in the run.")] = None,
+    trust_model: Annotated[
+        bool, Option("--trust-model", help="Allow loading a run whose model is a module:callable.")
+    ] = False,
+) -> None:
+    """Print the energy, latency and area of a run's network, for one image."""
+    with _plain_errors():
+        from analognn.experiment.outputs.run_cost import of_run
+
+        _say(str(of_run(folder, technology, data_dir, trust_model)))
 
 
 @app.command()

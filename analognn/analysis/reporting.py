@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from analognn.analysis.explanation.record import Explanation
 from analognn.analysis.layers.diagnose import Diagnosis
 from analognn.analysis.layers.sensitivity import Ranking
+from analognn.hardware import Cost, Front
 
-_PLACES = {Explanation: "step", Diagnosis: "layers", Ranking: "ranking"}
+_PLACES = {Explanation: "step", Diagnosis: "layers", Ranking: "ranking", Cost: "cost", Front: "front"}
 
 
-def report(*records: Explanation | Diagnosis | Ranking, title: str = "Report") -> str:
+def report(*records: Explanation | Diagnosis | Ranking | Cost | Front, title: str = "Report") -> str:
     """Put several records on one web page that needs no other file.
 
     Args:
-        *records: At most one result each of `explain`, `diagnose` and `sensitivity`.
+        *records: At most one result each of `explain`, `diagnose`, `sensitivity`, `cost` and `search`.
         title: The page's heading.
 
     Returns:
@@ -33,7 +36,9 @@ def report(*records: Explanation | Diagnosis | Ranking, title: str = "Report") -
     if not kinds or len(set(kinds)) < len(kinds) or not set(kinds) <= _PLACES.keys():
         raise TypeError(
             f"report() got {', '.join(kind.__name__ for kind in kinds) or 'nothing'}. "
-            "Pass a result of explain(), diagnose() or sensitivity(), or one of each."
+            "Pass a result of explain(), diagnose(), sensitivity(), cost() or search(), or one of each."
         )
-    parts = {_PLACES[type(record)]: record.to_dict() for record in records}
-    return render(title, step=parts.get("step"), layers=parts.get("layers"), ranking=parts.get("ranking"))
+    parts: dict[str, Any] = {
+        _PLACES[type(one)]: one if isinstance(one, Cost | Front) else one.to_dict() for one in records
+    }
+    return render(title, **parts)

@@ -18,7 +18,7 @@ from analognn.experiment.config import Experiment
 from analognn.experiment.data.load import load_data
 from analognn.experiment.data.split import Data
 from analognn.experiment.errors import ExperimentError, RunStopped
-from analognn.experiment.outputs import over_chips
+from analognn.experiment.outputs import over_chips, run_cost
 from analognn.experiment.outputs.inspection import Inspector
 from analognn.experiment.outputs.logs import open_writer
 from analognn.experiment.recipe import choice
@@ -107,6 +107,7 @@ def _train(trainer: Trainer, folder: Path, tell: Callable[[str], None], progress
         if (trainee := trainer.coach.trainee(epochs)) is not trainer.net:
             metrics["digital_accuracy"] = trainer.test(trainee).accuracy
         metrics["chips"] = over_chips.measure(trainer, progress=progress and sys.stderr.isatty())
+        metrics["cost"] = run_cost.for_metrics(trainer.net, trainer.data.test)
         metrics |= _metrics(trainer, finished=True)
         crew.first(finish)
     return metrics

@@ -41,3 +41,18 @@ def test_a_convolutional_network_learns_on_its_chip():
     rows = runpy.run_path(str(ROOT / "examples/train_on_chip.py"))["main"](["--epochs", "2"])
     accuracy = {name: new for name, new, *_ in rows}
     assert min(accuracy["Tiki-Taka"], accuracy["TTv2"]) > max(70, accuracy["Pulsed SGD"])
+
+
+def test_the_cost_model_is_within_a_quarter_of_two_measured_chips():
+    rows = run("benchmarks/cost_validation.py")
+    assert len(rows) == 8 and max(abs(row[key]) for row in rows for key in ("off by", "time off by")) < 0.25
+
+
+def test_the_energy_examples_compare_their_designs(tmp_path):
+    pictures = [("--out", tmp_path / name) for name in ("chips.png", "bits.png")]
+    rows = run("examples/compare_energy.py", "--epochs", 1, "--hidden", 8, "--chips", 1, *pictures[0])
+    crossbar, hermes, heaters, mems, rings = (row[3] for row in rows)
+    assert crossbar < hermes and crossbar < rings < mems < heaters
+    sizes = "--trials", 2, "--search-images", 4, "--test-images", 16
+    searched, uniform = run("examples/search_converter_bits.py", *sizes, *pictures[1])
+    assert searched[0][0] <= uniform[0][0] < uniform[-1][0] and all(path.stat().st_size for _, path in pictures)

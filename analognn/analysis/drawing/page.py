@@ -11,8 +11,10 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from analognn.analysis.drawing import dot
+from analognn.analysis.drawing import dot, energy
+from analognn.analysis.drawing.energy import Marker
 from analognn.analysis.drawing.folding import View, views
+from analognn.hardware import Cost, Front
 
 Data = dict[str, Any]
 
@@ -25,6 +27,8 @@ def render(
     layers: Data | None = None,
     ranking: Data | None = None,
     notes: Sequence[str] = (),
+    cost: Cost | None = None,
+    front: Front | None = None,
 ) -> str:
     """`run` is a run's metrics. `step`, `layers` and `ranking` are from `to_dict` of their records."""
     environment = jinja2.Environment(
@@ -38,7 +42,27 @@ def render(
         context |= {"records": records, "colours": dot.COLOURS, **_drawings(step["graphs"], list(records))}
     if run is not None and run["history"]:
         context["curves"] = _curves(run["history"])
+    if cost is not None:
+        context |= {"cost": cost, "breakdown": _svg(energy.breakdown(cost)) if any(cost.components.values()) else None}
+        if run is not None and 0 < cost.energy < math.inf:
+            context["trade_off"] = _svg(energy.against_energy(_beside_digital(run, cost, ranking), "Test accuracy, %"))
+    if front is not None:
+        fronts = {"searched": front.points, "the same in all layers": front.uniform, "as given": [front.original]}
+        series = {name: [Marker(one.energy, one.metric, one.std) for one in points] for name, points in fronts.items()}
+        context |= {"front": front, "front_picture": _svg(energy.against_energy(series, "Metric", steps=True))}
     return environment.get_template("page.html").render(context)
+
+
+def _beside_digital(run: Data, cost: Cost, ranking: Data | None) -> dict[str, list[Marker]]:
+    """A finished run, and its model with all products at the digital allowance, where that has been tested."""
+    series = {"this run": [Marker(cost.energy, 100 * run["test_accuracy"])]}
+    allowance = cost.multiply_adds * cost.technology.digital_energy
+    if "digital_accuracy" in run:
+        series["all digital, at the allowance"] = [Marker(allowance, 100 * run["digital_accuracy"])]
+    elif ranking:
+        label = f"all digital, at the allowance, on {int(ranking['images'])} test images"
+        series[label] = [Marker(allowance, 100 * float(ranking["digital"]))]
+    return series
 
 
 def _records(step: Data) -> dict[str, Data]:
@@ -87,7 +111,6 @@ def _drawings(graphs: dict[str, Data], names: list[str]) -> Data:
 
 
 def _curves(history: list[Data]) -> Markup:
-    from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
@@ -98,6 +121,12 @@ def _curves(history: list[Data]) -> Markup:
         axes.set(xlabel="Epoch", ylabel=label)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.legend()
+    return _svg(figure)
+
+
+def _svg(figure: Any) -> Markup:
+    from matplotlib import rc_context
+
     text = io.StringIO()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "analognn"}):
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))

@@ -13,6 +13,7 @@ from jinja2 import TemplateError
 from analognn.analysis.drawing.page import render
 from analognn.experiment import storage
 from analognn.experiment.errors import ExperimentError
+from analognn.hardware import Cost
 
 MAX_BYTES = 2**28
 
@@ -23,7 +24,7 @@ def write_report(
     *,
     say: Callable[[str], None] = lambda line: None,
 ) -> Path:
-    """Write one web page for a run, with its curves, its table of layers, their sensitivity and both graphs.
+    """Write one web page for a run, with its curves, its cost, its layers, their sensitivity and both graphs.
 
     The page is made from the run's JSON files, so it needs no data and runs no model.
 
@@ -55,15 +56,16 @@ def write_report(
     path = folder / storage.REPORT if out is None else Path(out)
     if path.suffix.lower() not in (".html", ".htm"):
         raise ExperimentError(f"The report would be written to {path}. Give a name that ends in .html.")
-    run = _read(folder / storage.METRICS)
-    found = _read(folder / storage.ANALYSIS) if (folder / storage.ANALYSIS).exists() else {}
+    run = read_json(folder / storage.METRICS)
+    found = read_json(folder / storage.ANALYSIS) if (folder / storage.ANALYSIS).exists() else {}
     if isinstance(version := found.get("format"), int) and version > storage.ANALYSIS_FORMAT:
         raise ExperimentError(f"{folder / storage.ANALYSIS} has the newer format {version}. Upgrade analognn.")
     try:
         notes = _notes(run, found)
         verdicts = [found[name]["verdict"] for name in ("ranking", "layers") if found.get(name)]
         parts = {name: found.get(name) for name in ("step", "layers", "ranking")}
-        page = render(folder.resolve().name, run=run, notes=notes, **parts)
+        cost = Cost.from_dict(run["cost"]) if run.get("cost") else None
+        page = render(folder.resolve().name, run=run, notes=notes, cost=cost, **parts)
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, TemplateError) as error:
         raise ExperimentError(
             f"{storage.METRICS} or {storage.ANALYSIS} in {folder} is not as analognn wrote it "
@@ -75,9 +77,9 @@ def write_report(
     return path
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_BYTES:
-        raise ExperimentError(f"{path} is over 256 MiB, which is the most that a report reads.")
+        raise ExperimentError(f"{path} is over 256 MiB, which is the most that is read.")
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:

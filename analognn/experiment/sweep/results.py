@@ -5,7 +5,9 @@ from __future__ import annotations
 import csv
 import io
 import itertools
+import math
 import statistics
+import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,14 +16,20 @@ from typing import Any
 
 from tabulate import tabulate
 
+from analognn._wording import in_units
+from analognn.analysis.drawing.energy import Marker, against_energy
 from analognn.experiment import storage
 from analognn.experiment.errors import RunStopped
 from analognn.experiment.outputs.logs import open_writer
 from analognn.experiment.sweep import heatmap
 from analognn.experiment.sweep.grid import Grid, Trial, show
 from analognn.experiment.sweep.heatmap import Cell
+from analognn.hardware import Cost
+from analognn.hardware.costs.record import overhead_remark
 
 _METRICS = ("test_accuracy", "test_loss", "digital_accuracy", "epochs", "seconds")
+_COSTS = ("energy", "latency", "area", "tops_per_watt")  # for one image, in SI units
+_ENERGY = "energy.png"
 _SPARE_NAMES = 20
 
 
@@ -35,6 +43,11 @@ class Outcome:
     @property
     def status(self) -> str:
         return "finished" if self.metrics else "pending" if self.error is None else "failed"
+
+    @property
+    def cost(self) -> dict[str, Any]:
+        """Empty for a trial that has none, as one from before costs were stored."""
+        return (self.metrics or {}).get("cost") or {}
 
 
 class ResultFiles:
@@ -78,10 +91,13 @@ def write_table(grid: Grid, outcomes: Sequence[Outcome], files: ResultFiles) -> 
             *((outcome.metrics or {}).get(key) for key in _METRICS),
             outcome.folder.relative_to(files.folder).as_posix(),
             " ".join((outcome.error or "").split())[:1000],
+            *map(outcome.cost.get, _COSTS),
+            _cost_note([outcome]),
         ]
         for outcome in outcomes
     ]
-    files.write_csv("results.csv", [*grid.axes, "seed", "status", *_METRICS, "folder", "error"], rows)
+    header = [*grid.axes, "seed", "status", *_METRICS, "folder", "error", *_COSTS, "cost_note"]
+    files.write_csv("results.csv", header, rows)
 
 
 def write_summaries(grid: Grid, outcomes: Sequence[Outcome], files: ResultFiles) -> str:
@@ -91,8 +107,12 @@ def write_summaries(grid: Grid, outcomes: Sequence[Outcome], files: ResultFiles)
     for outcome in outcomes:
         groups[tuple(map(show, outcome.trial.point.values()))].append(outcome)
     cells = {point: _cell(group) for point, group in groups.items()}
-    rows = [[*groups[point][0].trial.point.values(), *vars(cell).values()] for point, cell in cells.items()]
-    files.write_csv("summary.csv", [*axes, "mean", "std", "finished", "seeds"], rows)
+    energies = {point: _mean_energy(group) for point, group in groups.items()}
+    rows = [
+        [*group[0].trial.point.values(), *vars(cells[point]).values(), energies[point], _cost_note(group)]
+        for point, group in groups.items()
+    ]
+    files.write_csv("summary.csv", [*axes, "mean", "std", "finished", "seeds", "energy", "cost_note"], rows)
     for stale in files.folder.glob("heatmap-[0-9][0-9][0-9].png"):
         with suppress(PermissionError):
             stale.unlink()
@@ -100,7 +120,39 @@ def write_summaries(grid: Grid, outcomes: Sequence[Outcome], files: ResultFiles)
         files.write("heatmap.png" if number == 1 else f"heatmap-{number:03}.png", picture)
     _write_hparams(grid, outcomes, files.folder / "hparams")
     lines = [[*point, cell.text(" ")] for point, cell in cells.items()]
-    return tabulate(lines, [*axes, "test accuracy, %"], disable_numparse=True)
+    if not any(energies.values()):
+        with suppress(OSError):
+            (files.folder / _ENERGY).unlink()
+        return tabulate(lines, [*axes, "test accuracy, %"], disable_numparse=True)
+    note = _cost_note(outcomes)
+    files.write(_ENERGY, _draw_energies(axes, cells, energies, note))
+    lines = [[*line, in_units(energy or math.nan, "J")] for line, energy in zip(lines, energies.values(), strict=True)]
+    return f"{tabulate(lines, [*axes, 'test accuracy, %', 'energy for an image'], disable_numparse=True)}\n{note}"
+
+
+def _mean_energy(group: Sequence[Outcome]) -> float | None:
+    energies = [energy for outcome in group if (energy := outcome.cost.get("energy")) is not None]
+    return statistics.fmean(energies) if energies else None
+
+
+def _cost_note(outcomes: Sequence[Outcome]) -> str:
+    """Whether the figures include an overhead, or why there are none."""
+    costs = [Cost.from_dict(outcome.cost) for outcome in outcomes if outcome.cost]
+    notes = (cost.why_unknown or overhead_remark(cost.technology) for cost in costs)
+    return " ".join(dict.fromkeys(notes))
+
+
+def _draw_energies(axes: dict[str, list[str]], cells: dict[Any, Cell], energies: dict[Any, Any], note: str) -> bytes:
+    varying = [(place, key.rpartition(".")[2]) for place, (key, values) in enumerate(axes.items()) if len(values) > 1]
+    markers = [
+        Marker(energies[point], 100 * cell.mean, 100 * (cell.std or 0), " ".join(f"{k}={point[i]}" for i, k in varying))
+        for point, cell in cells.items()
+        if energies[point] and cell.mean is not None
+    ]
+    figure, picture = against_energy({"": markers}, "Test accuracy, %"), io.BytesIO()
+    figure.supxlabel(textwrap.fill(f"For one image. {note}", 110), size=7, parse_math=False)
+    figure.savefig(picture, format="png", dpi=130)
+    return picture.getvalue()
 
 
 def _cell(group: Sequence[Outcome]) -> Cell:
@@ -119,6 +171,7 @@ def _write_hparams(grid: Grid, outcomes: Sequence[Outcome], folder: Path) -> Non
         if outcome.metrics:
             settings = {key: value if numeric[key] else show(value) for key, value in outcome.trial.point.items()}
             scores = {key: outcome.metrics[key] for key in ("test_accuracy", "test_loss")}
+            scores |= {"energy_nJ": 1e9 * outcome.cost["energy"]} if outcome.cost.get("energy") else {}
             with open_writer(folder / outcome.folder.name) as writer:
                 writer.add_hparams(settings | {"seed": outcome.trial.experiment.seed}, scores, run_name=".")
 

@@ -34,6 +34,8 @@ from analognn.hardware.deployment.passes import only_looking
 from analognn.hardware.technology import Technology
 from analognn.hardware.technology.estimate import Estimate, LayerUse, noting_attempts
 
+_PARAMETRIZED = "parametrizations."
+_TABLES = nn.Embedding, nn.EmbeddingBag
 _FREE = nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
 
 
@@ -130,7 +132,7 @@ class _Meter:
     def __init__(self, net: nn.Module, technology: Technology) -> None:
         self._net, self._technology = net, technology
         self._networks = {path: one for path, one in net.named_modules() if isinstance(one, Network)}
-        self._timeline = Timeline(net.named_parameters(remove_duplicate=False), technology.digital_rate)
+        self._timeline = Timeline(_weights_of(net), technology.digital_rate)
         self._accounts: dict[MappedLayer, _Account] = {}
         self._runs: set[Any] = set()
 
@@ -153,7 +155,8 @@ class _Meter:
             with hook, noting_attempts() as attempts:
                 y = call.on_chip()
             vectors = y.numel() // max(product.outputs, 1)
-            estimate = self._ask(layer, LayerUse(*seen[-1][:2], product, vectors, attempts))
+            x, matrix, *_ = seen[-1]
+            estimate = self._ask(layer, LayerUse(x, matrix, product, vectors, attempts))
             if estimate is not None and getattr(layer.module, "digital_corrections", None) is not None:
                 facts = layer.facts()
                 estimate += self._digital(vectors * (facts.digital_rows * product.outputs + facts.extra_work))
@@ -220,19 +223,28 @@ class _Meter:
     def _left_out(self) -> tuple[str, ...]:
         names: list[str] = []
         for network in self._networks.values():
-            others = (one for one in network.source.modules() if is_leaf(one) and not isinstance(one, _FREE))
-            names += [type(one).__name__ for one in others if one is not network.source and not _has_matrix(one)]
+            leaves = (one for path, one in network.source.named_modules() if path and _PARAMETRIZED not in path)
+            names += [type(one).__name__ for one in leaves if is_leaf(one) and not _is_counted(one)]
             splices = planner_of(network).edit_list.of(Splice)
             names += [edit.text for edit in splices if not edit.edges.backward]
-        return tuple(dict.fromkeys([*names, *(f'the weight "{name}"' for name in self._timeline.uncounted)]))
+        weights = [f'a use of "{name}" in no product' for name in self._timeline.uncounted]
+        return tuple(dict.fromkeys(names + weights))
+
+
+def _weights_of(net: nn.Module) -> list[tuple[str, Tensor]]:
+    """With the buffers from which a spectral norm computes its weight. Any other may hold a signal."""
+    buffers = ((n, one) for n, one in net.named_buffers() if _PARAMETRIZED in n or n.endswith(("weight_u", "weight_v")))
+    return [*net.named_parameters(remove_duplicate=False), *buffers]
 
 
 def _conversions(network: Network) -> list[Conversion]:
     return planner_of(network).edit_list.of(Conversion)
 
 
-def _has_matrix(module: nn.Module) -> bool:
-    return getattr(module, "is_hardware", False) or any(one.ndim > 1 for one in module.parameters())
+def _is_counted(module: nn.Module) -> bool:
+    """Or costs nothing. A weight matrix that is in no product is listed by its own name."""
+    has_matrix = any(one.ndim > 1 for one in module.parameters()) and not isinstance(module, _TABLES)
+    return has_matrix or isinstance(module, _FREE) or getattr(module, "is_hardware", False)
 
 
 def _row(name: str, hardware: str, account: _Account, product: Product | None, components: Any) -> dict[str, Any]:

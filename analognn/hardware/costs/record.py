@@ -12,6 +12,7 @@ from analognn.hardware.technology import Technology
 
 DIGITAL = "digital"
 _SUFFIX = "_energy"
+_LISTED = 12
 _HEADERS = "layer", "hardware", "vectors", "tiles", "use", "energy", "time", "area"
 _ALWAYS_LEFT_OUT = "activations, normalisation, biases, scaling, buffers, links and programming"
 
@@ -26,6 +27,7 @@ class Cost:
         energy: In J, with the allowance for digital products.
         latency: In s, along the longest path through the call.
         area: Of all tiles and cores, in m².
+        multiply_adds: Those of the model, analog and digital.
         tops_per_watt: Trillions of operations for each joule. A multiply-add is two.
         throughput: Calls a second when the layers work as a pipeline, which the slowest of them sets.
         components: The energy by component, such as "ADC".
@@ -61,8 +63,12 @@ class Cost:
         return self._total("area")
 
     @property
+    def multiply_adds(self) -> float:
+        return self._total("multiply_adds")
+
+    @property
     def tops_per_watt(self) -> float:
-        return 2e-12 * self._total("multiply_adds") / self.energy if self.energy else math.nan
+        return 2e-12 * self.multiply_adds / self.energy if self.energy else math.nan
 
     @property
     def throughput(self) -> float:
@@ -72,7 +78,7 @@ class Cost:
     @property
     def components(self) -> dict[str, float]:
         keys = dict.fromkeys(key for row in self.layers for key in row if key.endswith(_SUFFIX))
-        known = [row for row in self.layers if row["layer"] not in self.unknown]
+        known = [row for row in self.layers if not math.isnan(row["time"])]
         return {key.removesuffix(_SUFFIX): math.fsum(row[key] for row in known) for key in keys}
 
     @property
@@ -108,8 +114,8 @@ class Cost:
 
     def to_dict(self) -> dict[str, Any]:
         """Give the figures as values that JSON can hold. One that is not known is None."""
-        names = "energy", "latency", "area", "tops_per_watt", "throughput", "components", "layers", "unknown"
-        values = {name: getattr(self, name) for name in (*names, "left_out", "notes", "samples")}
+        names = "energy", "latency", "area", "tops_per_watt", "throughput", "multiply_adds", "components", "layers"
+        values = {name: getattr(self, name) for name in (*names, "unknown", "left_out", "notes", "samples")}
         return _plain(values) | {"technology": self.technology.to_dict()}
 
     @classmethod
@@ -147,18 +153,23 @@ class Cost:
         return {"layers": layers, "components": components}
 
     @property
+    def why_unknown(self) -> str:
+        """Empty if all layers have a cost model."""
+        chips = " or ".join(dict.fromkeys(row["hardware"] for row in self.layers if math.isnan(row["time"])))
+        return chips and f"The totals are unknown, because there is no cost model for {chips}."
+
+    @property
     def verdict(self) -> str:
         """The totals, in words."""
         each = "call" if self.samples is None else "sample"
         if self.unknown:
-            chips = ", ".join(dict.fromkeys(row["hardware"] for row in self.layers if row["layer"] in self.unknown))
             known = math.fsum(self.components.values())
             others = f" The other layers take {in_units(known, 'J')} for each {each}." if known else ""
-            return f"The totals are unknown, because {chips} has no cost model.{others}"
+            return self.why_unknown + others
         energy = f"For each {each}: {in_units(self.energy, 'J')}, which is {self.tops_per_watt:.4g} TOPS/W."
         if math.isnan(self.throughput):
             return energy
-        tops = 2e-12 * self._total("multiply_adds") * self.throughput
+        tops = 2e-12 * self.multiply_adds * self.throughput
         return (
             f"{energy} Latency {in_units(self.latency, 's')}, area {_area(self.area)}. "
             f"As a pipeline: {self.throughput:.4g} {each}s a second, or {tops:.4g} TOPS."
@@ -168,7 +179,8 @@ class Cost:
     def remarks(self) -> list[str]:
         """What a reader must know of these figures."""
         technology = self.technology
-        met = f" Here that includes {', '.join(self.left_out)}." if self.left_out else ""
+        more = f" and {len(self.left_out) - _LISTED} more" if len(self.left_out) > _LISTED else ""
+        met = f" Here that includes {', '.join(self.left_out[:_LISTED])}{more}." if self.left_out else ""
         lines = [*self.notes, f"Left out: {_ALWAYS_LEFT_OUT}.{met}"]
         if DIGITAL in self.components:
             lines.append(allowance_remark(technology))

@@ -91,13 +91,13 @@ class Timeline(WatchingMode):
         if "rnn" in operator:  # a fused recurrent layer
             counts = [(name, operands[0].numel() // operands[0].shape[-1] * one.numel()) for name, one in matrices]
         else:
-            counts = [((matrices or weights or [(OTHER_PRODUCTS, None)])[0][0], work)] if work else []
+            counts = [(next((name for name, _ in matrices or weights), OTHER_PRODUCTS), work)] if work else []
         for name, count in counts:
             self.digital[name] += count
         if counts:
             self.occupy(counts[0][0], operands, sum(count for _, count in counts) / (self._rate or torch.inf), results)
         else:
-            self.uncounted.update(dict.fromkeys(name for name, _ in matrices))
+            self.uncounted.update(dict.fromkeys(name for name, _ in matrices if "embedding" not in operator))
             self._finish(results, self._start(operands))
 
     def _start(self, operands: Iterable[Tensor]) -> float:

@@ -49,7 +49,7 @@ class SearchSpace:
     def _accepted(self, choosable: Choosable) -> list[Option]:
         """A value that no combination can use is a mistake. One that only suits some of the others is not."""
         module: Any = choosable.layers[0].module
-        accepted, refusals = [], {}
+        accepted, refusals = list[Option](), dict[tuple[int, int], ValueError]()
         for option in dict.fromkeys(self.own(choosable, option) for option in self._all):
             try:
                 if choosable.settings:

@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 
 from analognn.hardware.description import Description, setting
 
-PRESETS = ("default", "hermes", "neurram")
 _GPU_ENERGY = 2 * 400 / 624e12  # J for a multiply-add: an A100 at its peak gives 624 TOPS at 400 W
 
 

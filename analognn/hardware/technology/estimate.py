@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from torch import Tensor
@@ -101,7 +101,7 @@ class Estimate:
 
     def beside(self, other: Estimate) -> Estimate:
         """Both at once, on separate hardware."""
-        return Estimate(**vars(self + other) | {"time": max(self.time, other.time)})
+        return replace(self + other, time=max(self.time, other.time))
 
     def copies(self, count: int) -> Estimate:
         """So many of it, side by side."""
