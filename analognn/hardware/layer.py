@@ -17,7 +17,7 @@ from analognn.hardware.chip_row import ChipRow
 from analognn.hardware.fingerprint import fingerprint_of, trained_weights
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.hardware.technology import Technology
-from analognn.hardware.technology.estimate import Estimate, LayerUse
+from analognn.hardware.technology.estimate import Estimate, LayerUse, StepUse
 from analognn.kernels import derive, stream_id
 
 H = TypeVar("H")
@@ -46,7 +46,7 @@ class ChipLayer(nn.Module, Generic[H]):
     | `drift` | `ages`, `check_age(seconds)`, `drift(seconds, product)` |
     | `on_chip` | `chip_points(product)` |
     | `summary` | `describe_tiles(product)` |
-    | `cost`, `search` | `cost(use, technology)` |
+    | `cost`, `search` | `cost(use, technology)`, `step_cost(use, technology)` |
     | A CUDA graph's capture | `capture_obstacle` |
     | `convert` | `takes_complex`, `share_lost(product)` |
 
@@ -140,6 +140,10 @@ class ChipLayer(nn.Module, Generic[H]):
 
         `use` has the `x`, `matrix` and `product` that `forward` got, and the number of input `vectors`.
         """
+        return None
+
+    def step_cost(self, use: StepUse, technology: Technology) -> Estimate | None:
+        """What a training step adds to the `forward` estimate of `use`, for a chip that trains its own weights."""
         return None
 
     def summary_facts(self, product: Product) -> LayerFacts:

@@ -5,18 +5,17 @@ from __future__ import annotations
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from analognn._wording import quoted
-from analognn.graph import GraphError, Network, Product
+from analognn.graph import GraphError, Network, converted_layers
 from analognn.graph.introspect import (
-    Conversion,
     LayerCall,
     MappedLayer,
     Splice,
@@ -28,13 +27,14 @@ from analognn.graph.introspect import (
     layers_computed_by,
     planner_of,
 )
-from analognn.hardware.costs.record import DIGITAL, Cost
+from analognn.hardware.costs.record import Cost
 from analognn.hardware.costs.timeline import OTHER_PRODUCTS, Timeline
 from analognn.hardware.deployment.passes import only_looking
 from analognn.hardware.technology import Technology
-from analognn.hardware.technology.estimate import Estimate, LayerUse, noting_attempts
+from analognn.hardware.technology.estimate import DIGITAL, Estimate, LayerUse, StepUse, digital_work, noting_attempts
 
 _PARAMETRIZED = "parametrizations."
+_STEP = "In a step, the layers go backward one after another, and each digital product counts three times."
 _TABLES = nn.Embedding, nn.EmbeddingBag
 _FREE = nn.Identity, nn.Flatten, nn.Unflatten, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
 
@@ -126,6 +126,14 @@ class _Account:
     estimate: Estimate | None  # None if it is unknown
     vectors: int = 0
     multiply_adds: int = 0
+    vectors_back: int = 0  # those for which a training step would make a backward product
+
+
+class _Entry(NamedTuple):
+    name: str
+    hardware: str
+    account: _Account
+    layer: MappedLayer | None = None
 
 
 class _Meter:
@@ -159,15 +167,19 @@ class _Meter:
             estimate = self._ask(layer, LayerUse(x, matrix, product, vectors, attempts))
             if estimate is not None and getattr(layer.module, "digital_corrections", None) is not None:
                 facts = layer.facts()
-                estimate += self._digital(vectors * (facts.digital_rows * product.outputs + facts.extra_work))
+                estimate += digital_work(
+                    vectors * (facts.digital_rows * product.outputs + facts.extra_work), self._technology
+                )
         useful = call.x.numel() // max(product.channels, 1) if product.transposed else vectors
         if (account := self._accounts.get(layer)) is None:
             account = self._accounts[layer] = _Account(estimate)
         else:
             account.estimate = account.estimate and estimate and account.estimate.then(estimate)
         account.vectors += vectors
+        account.vectors_back += vectors if self._timeline.needs_gradient([call.x]) else 0
         account.multiply_adds += useful * product.rows * product.outputs
-        self._timeline.occupy(layer, (call.x, call.matrix), 0.0 if estimate is None else estimate.time, [y])
+        operands = [one for one in (call.x, call.matrix, call.bias) if one is not None]
+        self._timeline.occupy(layer, operands, 0.0 if estimate is None else estimate.time, [y])
         return y
 
     def _ask(self, layer: MappedLayer, use: LayerUse) -> Estimate | None:
@@ -180,10 +192,6 @@ class _Meter:
             )
         return estimate
 
-    def _digital(self, multiply_adds: float) -> Estimate:
-        energy = {DIGITAL: multiply_adds * self._technology.digital_energy} if multiply_adds else {}
-        return Estimate(energy, multiply_adds / (self._technology.digital_rate or math.inf))
-
     def _idle(self, layer: MappedLayer) -> _Account:
         """A layer that the call has not reached still takes its area."""
         product = layer.product
@@ -191,33 +199,58 @@ class _Meter:
         estimate = self._ask(layer, LayerUse(x, x.new_zeros(()).expand(product.outputs, product.rows), product, 0))
         return _Account(estimate and Estimate({}, 0.0, estimate.area, estimate.tiles, estimate.capacity))
 
-    def _record(self) -> Cost:
-        rows: list[tuple[str, str, _Account, Product | None]] = []
+    def _entries(self) -> list[_Entry]:
+        entries = []
+        for path, network in self._networks.items():
+            for layer in (one for one in converted_layers(network) if one.enabled):
+                name = f"{path}.{layer.name}" if len(self._networks) > 1 else display(layer.name)
+                account = self._accounts.get(layer) or self._idle(layer)
+                entries.append(_Entry(name, type(layer.hardware).__name__, account, layer))
         built = (layer.module for one in self._networks.values() for layer in planner_of(one).edit_list.layers())
         on_chips = {inner for module in built for inner in module.modules()}
-        for path, network in self._networks.items():
-            for layer in (one for edit in _conversions(network) for one in edit.chosen(None, stand_ins=False)):
-                if layer.enabled:
-                    name = f"{path}.{layer.name}" if len(self._networks) > 1 else display(layer.name)
-                    account = self._accounts.get(layer) or self._idle(layer)
-                    rows.append((name, type(layer.hardware).__name__, account, layer.product))
         for path, module in self._net.named_modules():
             if getattr(module, "is_hardware", False) and module not in on_chips:
-                rows.append((display(path), type(module).__name__, _Account(None), None))
+                entries.append(_Entry(display(path), type(module).__name__, _Account(None)))
         digital = defaultdict[str, int](int)
         for weight, count in self._timeline.digital.items():
             digital[weight if weight == OTHER_PRODUCTS else layer_name(weight)[0]] += count
-        rows += [(name, DIGITAL, _Account(self._digital(count), 0, count), None) for name, count in digital.items()]
+        accounts = {name: _Account(digital_work(count, self._technology), 0, count) for name, count in digital.items()}
+        return entries + [_Entry(name, DIGITAL, account) for name, account in accounts.items()]
 
-        estimates = [(name, account.estimate) for name, _, account, _ in rows if account.estimate is not None]
+    def _record(self) -> Cost:
+        entries, end = self._entries(), self._timeline.end
+        found = self._summed(entries, end if end or not self._timeline.digital else math.nan)
+        added = [self._added_by_a_step(entry) for entry in entries]
+        if not any(more and entry.layer for entry, more in zip(entries, added, strict=True)):
+            return found
+        steps = []
+        for entry, more in zip(entries, added, strict=True):
+            account, size = entry.account, entry.account.multiply_adds
+            back = account.vectors_back / account.vectors if account.vectors else 1
+            whole = replace(account, estimate=account.estimate and more and account.estimate + more)
+            label = entry.hardware if more else f"training on {entry.hardware}"
+            steps.append(_Entry(entry.name, label, replace(whole, multiply_adds=round(size * (2 + back))), entry.layer))
+        step = self._summed(steps, end + sum(more.time for more in added if more))
+        return replace(found, training=replace(step, notes=(*step.notes, _STEP)))
+
+    def _added_by_a_step(self, entry: _Entry) -> Estimate | None:
+        account, layer = entry.account, entry.layer
+        if entry.hardware == DIGITAL:
+            return digital_work(2 * account.multiply_adds, self._technology)
+        if layer is None or account.estimate is None:
+            return None
+        use = StepUse(account.estimate, layer.product, account.vectors, account.vectors_back)
+        return getattr(layer.module, "step_cost", lambda *_: None)(use, self._technology)
+
+    def _summed(self, entries: list[_Entry], latency: float) -> Cost:
+        estimates = [(one.name, one.account.estimate) for one in entries if one.account.estimate is not None]
         components = dict.fromkeys(name for _, estimate in estimates for name in estimate.energy)
-        is_timed = len(estimates) == len(rows) and (self._timeline.end or not digital)
         return Cost(
-            [_row(*row, components) for row in rows],
-            self._timeline.end if is_timed else math.nan,
+            [_row(entry, components) for entry in entries],
+            latency if len(estimates) == len(entries) else math.nan,
             self._technology,
             self._left_out(),
-            _notes(estimates, sum(hardware != DIGITAL for _, hardware, _, _ in rows)),
+            _notes(estimates, sum(entry.hardware != DIGITAL for entry in entries)),
         )
 
     def _left_out(self) -> tuple[str, ...]:
@@ -237,18 +270,15 @@ def _weights_of(net: nn.Module) -> list[tuple[str, Tensor]]:
     return [*net.named_parameters(remove_duplicate=False), *buffers]
 
 
-def _conversions(network: Network) -> list[Conversion]:
-    return planner_of(network).edit_list.of(Conversion)
-
-
 def _is_counted(module: nn.Module) -> bool:
     """Or costs nothing. A weight matrix that is in no product is listed by its own name."""
     has_matrix = any(one.ndim > 1 for one in module.parameters()) and not isinstance(module, _TABLES)
     return has_matrix or isinstance(module, _FREE) or getattr(module, "is_hardware", False)
 
 
-def _row(name: str, hardware: str, account: _Account, product: Product | None, components: Any) -> dict[str, Any]:
-    estimate = account.estimate
+def _row(entry: _Entry, components: Iterable[str]) -> dict[str, Any]:
+    name, hardware, account, layer = entry
+    estimate, product = account.estimate, None if layer is None else layer.product
     known = estimate or Estimate(dict.fromkeys(components, math.nan), math.nan, math.nan)
     return {
         "layer": name,

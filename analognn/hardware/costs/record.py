@@ -9,12 +9,14 @@ from typing import Any
 
 from analognn._wording import in_units
 from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import DIGITAL
 
-DIGITAL = "digital"
 _SUFFIX = "_energy"
 _LISTED = 12
 _HEADERS = "layer", "hardware", "vectors", "tiles", "use", "energy", "time", "area"
-_ALWAYS_LEFT_OUT = "activations, normalisation, biases, scaling, buffers, links and programming"
+_ALWAYS_LEFT_OUT = (
+    "activations, normalisation, biases, scaling, buffers, links, and writing the weights in the first place"
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Cost:
         notes: What was assumed about single layers.
         technology: The constants.
         samples: The number that `per_sample` has divided by, or None.
+        training: For a network that is trained on a `PulsedCrossbar`, the `Cost` of a whole step that begins with this
+            call. Otherwise None.
 
     Example:
         >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
@@ -53,6 +57,7 @@ class Cost:
     left_out: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     samples: int | None = None
+    training: Cost | None = None
 
     @property
     def energy(self) -> float:
@@ -110,13 +115,16 @@ class Cost:
             }
             for row in map(dict.items, self.layers)
         ]
-        return replace(self, layers=layers, latency=self.latency / samples, samples=samples * (self.samples or 1))
+        step = self.training and self.training.per_sample(samples)
+        whole = samples * (self.samples or 1)
+        return replace(self, layers=layers, latency=self.latency / samples, samples=whole, training=step)
 
     def to_dict(self) -> dict[str, Any]:
         """Give the figures as values that JSON can hold. One that is not known is None."""
         names = "energy", "latency", "area", "tops_per_watt", "throughput", "multiply_adds", "components", "layers"
         values = {name: getattr(self, name) for name in (*names, "unknown", "left_out", "notes", "samples")}
-        return _plain(values) | {"technology": self.technology.to_dict()}
+        step = self.training and self.training.to_dict()
+        return _plain(values) | {"technology": self.technology.to_dict(), "training": step}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Cost:
@@ -132,6 +140,7 @@ class Cost:
             tuple(values["left_out"]),
             tuple(values["notes"]),
             values["samples"],
+            cls.from_dict(values["training"]) if values.get("training") else None,
         )
 
     def tables(self) -> dict[str, list[list[str]]]:
@@ -182,7 +191,12 @@ class Cost:
         more = f" and {len(self.left_out) - _LISTED} more" if len(self.left_out) > _LISTED else ""
         met = f" Here that includes {', '.join(self.left_out[:_LISTED])}{more}." if self.left_out else ""
         lines = [*self.notes, f"Left out: {_ALWAYS_LEFT_OUT}.{met}"]
-        if DIGITAL in self.components:
+        if (step := self.training) is not None:
+            parts = ", ".join(f"{name} {in_units(energy, 'J')}" for name, energy in step.components.items())
+            energy = step.why_unknown or f"{in_units(step.energy, 'J')} and {in_units(step.latency, 's')} ({parts})."
+            lines += [f"With the backward pass and the update of a training step: {energy}"]
+            lines += [note for note in step.notes if note not in self.notes]
+        if DIGITAL in (step or self).components:
             lines.append(allowance_remark(technology))
         return [*lines, overhead_remark(technology)]
 

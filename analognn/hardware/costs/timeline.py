@@ -6,7 +6,7 @@ It watches below torch's Python functions, so it sees the same whether the model
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -32,6 +32,7 @@ class Timeline(WatchingMode):
         self._weights = {memory(weight): name for name, weight in weights if memory(weight)}
         self._matrices = {name for name, weight in weights if weight.ndim > 1}
         self._rate, self._counter = digital_rate, WorkCounter()
+        self._trained = {memory(weight) for _, weight in weights if weight.requires_grad}  # and all that follows
         self._ready: dict[int, float] = {}
         self._free: dict[Any, float] = {}  # when each layer has finished its last use
         self._decided = 0.0  # when Python last read a value, on which all that follows may depend
@@ -62,11 +63,15 @@ class Timeline(WatchingMode):
             stack.callback(setattr, self, "_is_paused", False)
             yield
 
-    def occupy(self, layer: Any, operands: Iterable[Tensor], seconds: float, results: Iterable[Tensor]) -> None:
+    def occupy(self, layer: Any, operands: Sequence[Tensor], seconds: float, results: Iterable[Tensor]) -> None:
         """One use of a layer, which begins when its operands are ready and its last use is over."""
         start = max(self._start(operands), self._free.get(layer, 0.0))
         self._free[layer] = start + seconds
-        self._finish(results, start + seconds)
+        self._finish(results, start + seconds, self.needs_gradient(operands))
+
+    def needs_gradient(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether one of them depends on a trainable parameter."""
+        return not self._trained.isdisjoint(map(memory, tensors))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with without_function_modes():
@@ -79,12 +84,14 @@ class Timeline(WatchingMode):
 
     def _note(self, operator: str, operands: list[Tensor], results: list[Tensor], work: int) -> None:
         if operator == "lift_fresh":  # it was made outside torch, and an array may have come from any earlier result
-            self._finish(results, self.end if results and results[0].ndim and results[0].is_floating_point() else 0.0)
+            is_data = bool(results and results[0].ndim and results[0].is_floating_point())
+            self._finish(results, self.end if is_data else 0.0, False)
             return
         if operator == "_local_scalar_dense":
             self._decided = self._start(operands)
         weights = [(self._weights[memory(one)], one) for one in operands if memory(one) in self._weights]
         if weights and len(weights) == len(operands):
+            self._finish(results, 0.0, self.needs_gradient(operands))
             self._weights.update({memory(one): weights[0][0] for one in results if memory(one)})
             return
         matrices = [(name, one) for name, one in weights if name in self._matrices]
@@ -98,16 +105,17 @@ class Timeline(WatchingMode):
             self.occupy(counts[0][0], operands, sum(count for _, count in counts) / (self._rate or torch.inf), results)
         else:
             self.uncounted.update(dict.fromkeys(name for name, _ in matrices if "embedding" not in operator))
-            self._finish(results, self._start(operands))
+            self._finish(results, self._start(operands), self.needs_gradient(operands))
 
     def _start(self, operands: Iterable[Tensor]) -> float:
         return max([self._decided, *(self._ready.get(memory(one), 0.0) for one in operands)])
 
-    def _finish(self, results: Iterable[Tensor], time: float) -> None:
+    def _finish(self, results: Iterable[Tensor], time: float, needs_gradient: bool) -> None:
         self.end = max(self.end, time)
         for place in map(memory, results):
             self._ready[place] = time if place else max(time, self._ready.get(0, 0.0))  # all sparse ones share 0
             self._weights.pop(place, None)
+            (self._trained.add if needs_gradient else self._trained.discard)(place)
 
 
 def _tensors(values: Iterable[Any]) -> list[Tensor]:

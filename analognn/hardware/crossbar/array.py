@@ -82,8 +82,8 @@ class CrossbarArray(Part, Array):
     def cost(self, work: TileWork, technology: Technology) -> Estimate:
         """The heat in the devices, idle ones too, and the area of their cells."""
         energy = technology.read_voltage**2 * pass_time(self.chip, technology) * work.load
-        cells = work.rows * work.columns * work.devices * technology.parallel_devices
-        return Estimate({"array": energy}, area=cells * technology.cell_area * technology.feature_size**2)
+        cells = work.rows * work.columns * work.devices
+        return Estimate({"array": energy}, area=cells * technology.cell_size)
 
 
 @Calculation

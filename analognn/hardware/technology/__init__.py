@@ -47,6 +47,9 @@ class Technology(Description):
         adder_capacitance: What one bit of the digital sum switches.
         adder_area: The area of that bit.
         assumed_bits: What a converter is counted as if the chip gives it no bits.
+        pulse_energy: That of one programming pulse to one device of a `PulsedCrossbar`, with its share of the lines.
+            The default is our assumption, and no published figure: 1 V across 100 µS for 10 ns.
+        pulse_time: The length of that pulse, which is our assumption too.
         symbol_rate: The input vectors that a photonic core takes in a second.
         assumed_light: What a photonic core's `power` is counted as if it is None.
         laser_efficiency: The light that a laser gives for each watt.
@@ -97,6 +100,8 @@ class Technology(Description):
     adder_capacitance: float = setting(6.3e-15, at_least=0, below=1e-6)
     adder_area: float = setting(8.4732e-12, at_least=0, below=1e-6)
     assumed_bits: int = setting(8, at_least=1, at_most=24)
+    pulse_energy: float = setting(1e-12, at_least=0, below=1e-3)
+    pulse_time: float = setting(10e-9, at_least=0, below=0.1)
     symbol_rate: float = setting(5e9, at_least=1000)
     assumed_light: float = setting(1e-4, above=0)
     laser_efficiency: float = setting(0.2, above=0, at_most=1)
@@ -146,6 +151,11 @@ class Technology(Description):
         core = cls(supply=1.8, feature_size=130e-9, read_voltage=0.5, columns_per_adc=1, integration_time=270e-9)
         core = core.replace(adc_time_per_bit=300e-9, adc_time_per_row=0.0, adc_setup_time=300e-9)
         return core.replace(**{"overhead_power": 0.642e-3, "digital_energy": _GPU_ENERGY} | settings)
+
+    @property
+    def cell_size(self) -> float:
+        """The area of the cells that hold one simulated conductance."""
+        return self.parallel_devices * self.cell_area * self.feature_size**2
 
     def dac_energy(self, bits: int) -> float:
         """The energy with which a crossbar's DAC drives one row in one pass. One bit needs only a switch."""

@@ -15,6 +15,8 @@ from torch import Tensor
 from analognn.graph import Product
 from analognn.hardware.technology import Technology
 
+DIGITAL = "digital"
+
 
 class Attempt(NamedTuple):
     """One application of a layer's input."""
@@ -22,6 +24,7 @@ class Attempt(NamedTuple):
     x: Tensor  # after the DAC, in the model's units
     limit: Tensor
     repeated: dict[int, Tensor] | None = None  # by tile, the outputs that it was made for. None for the first
+    array: int = 0  # where each array is given its input apart, the number of this one
 
 
 _attempts: ContextVar[list[Attempt] | None] = ContextVar("attempts", default=None)
@@ -37,9 +40,9 @@ def noting_attempts() -> Iterator[list[Attempt]]:
         _attempts.reset(token)
 
 
-def note_attempt(x: Tensor, limit: Tensor, repeated: dict[int, Tensor] | None = None) -> None:
+def note_attempt(x: Tensor, limit: Tensor, repeated: dict[int, Tensor] | None = None, array: int = 0) -> None:
     if (attempts := _attempts.get()) is not None:
-        attempts.append(Attempt(x, limit, repeated and dict(repeated)))
+        attempts.append(Attempt(x, limit, repeated and dict(repeated), array))
 
 
 class LayerUse(NamedTuple):
@@ -115,6 +118,20 @@ class Estimate:
     def with_overhead(self, technology: Technology) -> Estimate:
         """For one tile, with the power that it draws beside its components."""
         return self + Estimate({"overhead": technology.overhead_power * self.time} if technology.overhead_power else {})
+
+
+class StepUse(NamedTuple):
+    """All uses of a layer in one call, if that call is the forward pass of a training step."""
+
+    forward: Estimate
+    product: Product
+    vectors: int
+    vectors_back: int  # those whose gradient an earlier layer needs
+
+
+def digital_work(multiply_adds: float, technology: Technology) -> Estimate:
+    energy = {DIGITAL: multiply_adds * technology.digital_energy} if multiply_adds else {}
+    return Estimate(energy, multiply_adds / (technology.digital_rate or math.inf))
 
 
 def converter_bits(bits: int | None, name: str, technology: Technology) -> tuple[int, tuple[str, ...]]:

@@ -21,21 +21,18 @@ def layer_cost(layer: Any, use: LayerUse, columns: Sequence[int], technology: Te
     chip, product = layer.hardware, use.product
     tiles = Tiles(product, cut(product.rows, chip.rows))
     totals, conversions = torch.zeros(2, len(tiles.sizes), len(columns), dtype=torch.float64, device="cpu"), 1
-    for x, limit, repeated in use.attempts:
+    for x, limit, repeated, _ in use.attempts:
         conductances = layer.programmed(layer.weights_to_map(use.matrix, product), product).row_conductances
         passes = layer.coding.passes(x, limit)
         shares = power_shares([drive for one in passes for drive in layer.coding.drives(*one)], technology)
         totals, conversions = totals + loads(shares, conductances, tiles, columns, repeated), len(passes)
     devices = len(layer.mapping.to_conductances(torch.zeros(1, 1), *chip.window))
-    estimates = []
+    estimates, applying = [], (layer.range, layer.coding, layer.mapping, layer.array)
     for (rows, outputs), (vectors, load) in zip(
         itertools.product(tiles.sizes, columns), totals.flatten(1).T.tolist(), strict=True
     ):
         work = TileWork(rows, outputs, devices, vectors, conversions, 1e-6 * load)
-        applying = (part.cost(work, technology) for part in (layer.range, layer.coding, layer.mapping, layer.array))
-        capacity = (chip.rows or rows) * (chip.cols or outputs)
-        converting = layer.read_out.cost(work, technology)
-        estimates.append(tile_estimate(sum(applying, Estimate()), converting, capacity, technology))
+        estimates.append(tile_estimate(applying, layer.read_out, work, (chip.rows, chip.cols), technology))
     return reduce(Estimate.beside, estimates) + Estimate(notes=_notes(layer))
 
 

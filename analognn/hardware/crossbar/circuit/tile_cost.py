@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from analognn.graph import Product
+from analognn.hardware.crossbar.part import Part, TileWork
 from analognn.hardware.statistics import wide
 from analognn.hardware.technology import Technology
 from analognn.hardware.technology.estimate import Estimate
@@ -49,7 +50,15 @@ def _by_output(values: Tensor, product: Product) -> Tensor:
     return values.reshape(len(values), values.numel() // len(values))
 
 
-def tile_estimate(applying: Estimate, converting: Estimate, capacity: int, technology: Technology) -> Estimate:
-    """One tile, from the parts that apply its inputs and those that read it out."""
-    both = applying.beside(converting) if technology.sample_and_hold else applying + converting
+def tile_estimate(
+    applying: Sequence[Part],
+    read_out: Part,
+    work: TileWork,
+    most: tuple[int | None, int | None],
+    technology: Technology,
+) -> Estimate:
+    """One tile of at `most` so many rows and columns, from the parts that apply its inputs and that read it."""
+    first, second = sum((part.cost(work, technology) for part in applying), Estimate()), read_out.cost(work, technology)
+    both = first.beside(second) if technology.sample_and_hold else first + second
+    capacity = (most[0] or work.rows) * (most[1] or work.columns)
     return both.with_overhead(technology) + Estimate(tiles=1, capacity=capacity)
