@@ -21,9 +21,12 @@ from analognn.hardware.pulsed.ageing import aged
 from analognn.hardware.pulsed.memory import DeviceMemory
 from analognn.hardware.pulsed.passes import Passes, RescaleReading, Wiring
 from analognn.hardware.pulsed.pulsing.job import Block
+from analognn.hardware.pulsed.step_cost import forward_cost, step_cost
 from analognn.hardware.pulsed.stepping import Stepping
 from analognn.hardware.pulsed.vectors import from_vectors, to_vectors
 from analognn.hardware.statistics import wide
+from analognn.hardware.technology import Technology
+from analognn.hardware.technology.estimate import Estimate, LayerUse, StepUse
 from analognn.hardware.tiles import cut
 from analognn.kernels import Chain, StraightThrough, straight_through
 
@@ -158,6 +161,12 @@ class PulsedLayer(ProgrammedLayer["PulsedCrossbar"]):
             "weights": ChipPoint(note=f"{type(chip.device).__name__}, trained by {type(chip.update).__name__}"),
             "sums": ChipPoint(after=self.outputs, tensors=arrays, backward=self.backward_inputs or Chain()),
         }
+
+    def cost(self, use: LayerUse, technology: Technology) -> Estimate:
+        return forward_cost(self, use, technology)
+
+    def step_cost(self, use: StepUse, technology: Technology) -> Estimate | None:
+        return step_cost(self, use, technology)
 
     def describe_tiles(self, product: Product) -> str:
         first = self.memory.blocks[0]

@@ -23,6 +23,7 @@ from analognn.graph.introspect import current_host, display, loss_scale
 from analognn.hardware.crossbar.circuit.bound_management import saturation
 from analognn.hardware.pulsed.stepping import Stepping
 from analognn.hardware.statistics import peaks
+from analognn.hardware.technology.estimate import note_attempt
 from analognn.kernels import Elementwise, Noise, derive, next_key, noise_scope
 
 Span = tuple[int, int]  # the first line, and their number
@@ -105,7 +106,10 @@ class Passes:
     def drive(self, x: Tensor) -> Sequence[Tensor]:
         parts = _parts(x, self.wiring.rows)
         self.units = [peaks(part, _SILENT) for part in parts]
-        return _through(self.wiring.dac, parts, self.units)
+        driven = _through(self.wiring.dac, parts, self.units)
+        for array, unit in enumerate(self.units):
+            note_attempt(driven[array], unit, array=array)
+        return driven
 
     def _multiply(self, array: int, driven: Tensor, weights: Tensor, unit: Tensor) -> Tensor:
         driven = self._through_site("inputs", array, driven, unit, self.gain)
@@ -138,6 +142,7 @@ class Passes:
         clipped = peaks(reading, 0.0) / unit >= end
         for factor in self.wiring.repeats:
             (driven,) = _through(self.wiring.dac, [x], wider := [factor * unit])
+            note_attempt(driven, wider[0], {array: clipped}, array)
             sums = self._multiply(array, driven, weights, wider[0])
             (again,) = _through(self.wiring.adc, [sums], self._with_gain(wider))
             reading = torch.where(clipped, again, reading)
