@@ -58,7 +58,7 @@ def main(argv=None):
     print(tabulate(rows, HEADERS, "github", floatfmt=("", ".2f", ".2f", ".4g", ".3g", ".4g", ".4g")))
     print(f"\nDigital: {baseline:.2f}%. Use these figures to compare designs, not to predict a chip.")
 
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    figure = Figure(figsize=(8, 3.6), layout="constrained")
     axes = figure.subplots()
     axes.axhline(baseline, color="grey", linewidth=1, label="digital")
     for (name, accuracy, spread, energy, *_), shape in zip(rows, "osD^v", strict=True):
@@ -66,7 +66,7 @@ def main(argv=None):
     axes.set(xscale="log", ylabel="Test accuracy, %")
     axes.set_xlabel("Energy for an image, nJ (an overhead only as HERMES; to compare designs)")
     axes.grid(alpha=0.3)
-    axes.legend()
+    figure.legend(loc="outside right center")
     figure.suptitle(f"mlp on {data.name}, as it was trained digitally: {options.chips} chips of each kind")
     figure.savefig(options.out, dpi=90)
     return rows
