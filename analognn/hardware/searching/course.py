@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import numbers
 import os
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from analognn.graph import Network, converted_layers
@@ -108,6 +108,9 @@ def search(
         raise TypeError(f"metric is a {type(metric).__name__}. Give a function from a network to one number.")
     if isinstance(batches, Tensor | Mapping):
         raise TypeError(f"batches is one {type(batches).__name__}. Pass [batch].")
+    if isinstance(storage, str) and "://" in storage:
+        raise ValueError(f'storage is {storage!r}. Give the path of a file, such as "search.log", and no database.')
+    batches = None if batches is None else list(batches)
     if adc and "out_bound" in values:
         raise ValueError('adc=True would replace the "out_bound" of the space. Leave one of them out.')
     is_fitted = any(getattr(layer.module, "has_fitted_adc", False) for layer in converted_layers(net))
@@ -115,30 +118,39 @@ def search(
 
     bar = tqdm(total=trials, desc="search", unit="score", disable=not progress)
     with quiet_optuna() as optuna, bar, generators_restored(), key_in_force(None):
-        scorer = Scorer(net, metric, (args, kwargs), None if batches is None else list(batches), technology)
-        scorer.calibration, assumed = calibration, scorer.cost().notes
-        SearchSpace(scorer.net, values, digital)  # to refuse a bad one before the metric has run
+        scorer = Scorer(net, metric, (args, kwargs), batches, technology)
+        scorer.calibration = calibration
+        # These two refuse a chip without a cost model and a bad space, before the metric has run.
+        scorer.cost()
+        SearchSpace(scorer.net, values, digital)
         (first,) = scorer.on_chips([scorer.seed], with_cost=False)  # it may reach layers that have never run
         scorer.space = SearchSpace(scorer.net, values, digital)
         others = tuple((scorer.seed + 1 + number) % 2**63 for number in range(chips))
-        identity = _identity(net, scorer, (args, kwargs)) | {"technology": technology.to_dict()}
+        identity = _identity(net, scorer, (args, kwargs, batches)) | {"technology": technology.to_dict()}
         log = TrialLog(optuna, scorer.space, identity, None if storage is None else Path(storage).expanduser())
         _check_metric(log, first["metric"], storage)
-        original = scorer.point(others)
+        original, _ = scorer.point(others)
         ranking = _Course(scorer, log, int(trials), bar).run(int(seed))
 
         uniform = log.front(set(scorer.space.uniform()))
         finalists = dict.fromkeys([*log.front(), *uniform])
-        bar.total, points = bar.n + len(finalists), {}
+        bar.total, points, assumed = bar.n + len(finalists), {}, {}
         bar.set_description("final scoring")
         for candidate in finalists:
             scorer.set(candidate)
-            points[candidate] = scorer.point(others)
+            points[candidate], assumed[candidate] = scorer.point(others)
             bar.update()
     best, plain = (tuple(points[one] for one in unbeaten(some, points.__getitem__)) for some in (points, uniform))
     if not best:
         raise ValueError("No candidate has a finite metric and energy. Check that the metric works on this network.")
-    notes = *scorer.notes, *(note for note in assumed if not any(word in note for word in (*values, "is unset")))
+    about = defaultdict[str, list[str]](list)
+    for number, candidate in enumerate(unbeaten(points, points.__getitem__)):
+        for note in assumed[candidate]:
+            about[note].append(str(number))
+    notes = (
+        *scorer.notes,
+        *(f"Point {', '.join(at)}: {note}" if len(at) < len(best) else note for note, at in about.items()),
+    )
     return Front(best, plain, original, ranking, len(log.scores), others, technology, notes)
 
 
@@ -190,7 +202,7 @@ class _Course:
         return ranking
 
 
-def _identity(net: Network, scorer: Scorer, call: Any) -> dict[str, Any]:
+def _identity(net: Network, scorer: Scorer, inputs: Any) -> dict[str, Any]:
     """What must be the same for a stored search to go on."""
     layers = [layer for one in scorer.space.layers for layer in one.layers]
     return {
@@ -200,7 +212,7 @@ def _identity(net: Network, scorer: Scorer, call: Any) -> dict[str, Any]:
         else [layer.name for layer in layers],
         "seed or age": [scorer.seed, scorer.age],
         "weights": [fingerprint_of(one.detach().to_dense()) for one in net.source.parameters()],
-        "input": [fingerprint_of(one.to_dense().to(torch.float64)) for one in flatten(call)[0] if not one.is_complex()],
+        "input": [fingerprint_of(one.to_dense()) for one in flatten(inputs)[0]],
         "ranging": list(scorer.calibration),
     }
 

@@ -38,6 +38,7 @@ class DesignPoint:
         area: In m².
         settings: By each layer's name, a dict of its settings, or None if it is digital.
         ranges: The input ranges with which it was scored.
+        adc_ranges: Each crossbar layer's `out_bound`, if the search has fitted it.
         parameters: The name of each layer's weight, by which it is kept digital.
 
     Example:
@@ -56,6 +57,7 @@ class DesignPoint:
     area: float
     settings: dict[str, dict[str, Any] | None]
     ranges: dict[str, float]
+    adc_ranges: dict[str, float]
     parameters: dict[str, str]
 
     def apply(self, net: Network) -> Network:
@@ -97,7 +99,8 @@ class DesignPoint:
                     if name not in possible:
                         raise GraphError(f'This network has no layer "{name}". {suggest(name, conversion.added)}')
                     conversion.stand_in(name, *possible[name])
-                configure(net, only=name, **settings)
+                fitted = {"out_bound": self.adc_ranges[name]} if name in self.adc_ranges else {}
+                configure(net, only=name, **settings | fitted)
             planner.follow_training_flags()
             if self.ranges:
                 write_ranges(net, self.ranges)
@@ -106,7 +109,7 @@ class DesignPoint:
         """The settings on one line."""
         layers: dict[str, list[str]] = {}
         for name, settings in self.settings.items():
-            shown = (f"{key}={_short(value)}" for key, value in (settings or {}).items() if key != "out_bound")
+            shown = (f"{key}={_short(value)}" for key, value in (settings or {}).items())
             layers.setdefault("digital" if settings is None else " ".join(shown) or "analog", []).append(display(name))
         if len(layers) == 1:
             return f"all: {next(iter(layers))}"
@@ -123,7 +126,7 @@ class DesignPoint:
             name: own and {key: one.to_dict() if isinstance(one, Description) else one for key, one in own.items()}
             for name, own in self.settings.items()
         }
-        return figures | {"settings": settings, "ranges": self.ranges, "parameters": self.parameters}
+        return figures | {"settings": settings} | {name: getattr(self, name) for name in (*_RANGES, "parameters")}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it to a JSON file. That holds no weights: for the whole network, `apply` it and call `ann.save`."""
@@ -146,7 +149,7 @@ class DesignPoint:
         text = read_text(Path(path), MAX_BYTES, f"{path} is over 16 MiB, so it is not a saved point.")
         try:
             saved = json.loads(text)
-            if saved["format"] > FORMAT:
+            if int(saved["format"]) > FORMAT:
                 raise ValueError(f"it has the newer format {saved['format']}; upgrade analognn")
             figures = {name: math.nan if saved[name] is None else float(saved[name]) for name in _FIGURES}
             settings = {
@@ -154,7 +157,8 @@ class DesignPoint:
                 for name, own in saved["settings"].items()
             }
             parameters = {name: str(saved["parameters"][name]) for name in settings}
-            point = cls(**figures, settings=settings, ranges=dict(saved["ranges"]), parameters=parameters)
+            ranges, adc_ranges = (dict(saved[name]) for name in _RANGES)
+            point = cls(**figures, settings=settings, ranges=ranges, adc_ranges=adc_ranges, parameters=parameters)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is not a point as DesignPoint.save writes it: {reason}.") from None
@@ -162,6 +166,7 @@ class DesignPoint:
 
 
 _FIGURES = "metric", "std", "energy", "latency", "area"
+_RANGES = "ranges", "adc_ranges"
 
 
 def _setting(value: Any) -> Any:

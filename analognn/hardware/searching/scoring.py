@@ -103,20 +103,20 @@ class Scorer:
         layers = [sum(energies.get(layer.name, 0.0) for layer in one.layers) for one in self.space.layers]
         return Score(row["metric"], row["cost"].energy, layers)
 
-    def point(self, seeds: Sequence[int]) -> DesignPoint:
-        """The copy as it is now, scored on these chips."""
+    def point(self, seeds: Sequence[int]) -> tuple[DesignPoint, tuple[str, ...]]:
+        """The copy as it is now, scored on these chips, and what its cost assumes."""
         rows = self.on_chips(seeds)
         values, means = [row["metric"] for row in rows], partial(_mean_of, [row["cost"] for row in rows])
         settings: dict[str, dict[str, Any] | None] = {}
-        for one in self.space.layers:
-            for layer in one.layers:
-                is_fitted = self.calibration.adc and "adc" in getattr(layer.module, "calibration_options", ())
-                names = (*one.settings, *(["out_bound"] if is_fitted else []))
-                own = {name: getattr(layer.module.hardware, name) for name in names}
-                settings[layer.name] = own if layer.enabled else None
+        adc_ranges = {}
+        for one, layer in ((group, layer) for group in self.space.layers for layer in group.layers):
+            chip: Any = getattr(layer.module, "hardware", None)
+            settings[layer.name] = {name: getattr(chip, name) for name in one.settings} if layer.enabled else None
+            if layer.enabled and self.calibration.adc and "adc" in getattr(layer.module, "calibration_options", ()):
+                adc_ranges[layer.name] = chip.out_bound
         ranges = read_ranges(self.net).items()
         mean = statistics.fmean(values)
-        return DesignPoint(
+        point = DesignPoint(
             mean,
             (sum((value - mean) ** 2 for value in values) / (len(values) - 1)) ** 0.5 if len(values) > 1 else None,
             means("energy"),
@@ -124,8 +124,10 @@ class Scorer:
             means("area"),
             settings,
             {name: value for name, value in ranges if value is not None and settings.get(name) is not None},
+            adc_ranges,
             {layer.name: one.parameter for one in self.space.layers for layer in one.layers},
         )
+        return point, rows[0]["cost"].notes
 
 
 def _mean_of(costs: Sequence[Cost], name: str) -> float:

@@ -17,13 +17,16 @@ def close(expected):
     return pytest.approx(expected, rel=1e-5, abs=0)
 
 
-def trained(update, steps=2, **options):
+def trained(update, steps=2, between=None, **options):
+    torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 3)), torch.randn(4, 6)
     net = ann.convert(model, PulsedCrossbar(update=update, backward_adc_bits=5), x, **options)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.3)
     for _ in range(steps):
         optimizer.zero_grad()
         net(x).square().sum().backward()
+        if between is not None:
+            between(net, x)
         optimizer.step()
     return net, x
 
@@ -82,3 +85,8 @@ def test_its_converters_can_be_searched():
     )
     assert all(torch.equal(value, state[key]) for key, value in net.state_dict().items())
     assert [point.settings["0"] for point in front] == [{"adc_bits": 4}, {"adc_bits": 9}]
+
+
+def test_asking_in_the_middle_of_a_step_does_not_change_the_training():
+    plain, asked = (trained(ann.hardware.TTv2(), between=between)[0].state_dict() for between in (None, cost))
+    assert all(torch.equal(value, asked[key]) for key, value in plain.items())

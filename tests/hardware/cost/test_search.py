@@ -98,7 +98,7 @@ def test_the_front_is_scored_on_other_chips_at_the_same_age_and_nothing_changes(
     values = torch.tensor([row["value"] for row in rows])
     assert (front[0].metric, front[0].std) == pytest.approx((values.mean().item(), values.std().item()), rel=1e-4)
     assert read_ranges(net)["0"] == pytest.approx(front.original.ranges["0"] / 3)
-    assert front[0].settings["2"]["out_bound"] != front.original.settings["2"]["out_bound"]
+    assert front[0].adc_ranges["2"] != front.original.adc_ranges["2"]
 
 
 def test_an_interrupted_search_goes_on_as_an_unbroken_one(tmp_path):
@@ -151,6 +151,11 @@ def test_layers_that_share_a_parameter_go_digital_together_and_each_chip_gets_it
         assert cost(point.apply(net), X).energy == pytest.approx(point.energy, rel=1e-6, abs=0)
 
 
+def test_a_converter_that_is_off_does_not_win_without_a_word():
+    front = searched(ann.convert(mlp(), CHIP, X), {"adc_bits": [3, None]}, trials=2)
+    assert front.notes == ("Point 1: In all layers, adc_bits is off, and is counted as 8.",)
+
+
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
@@ -160,6 +165,7 @@ def test_layers_that_share_a_parameter_go_digital_together_and_each_chip_gets_it
         ({"space": {"adc_bits": [4, 40]}}, ValueError, "adc_bits=40"),
         ({"space": {"adc_bits": [4.5]}}, TypeError, "whole number"),
         ({"space": {"out_bound": [4]}, "adc": True}, ValueError, "Leave one of them out"),
+        ({"storage": "sqlite:///search.db"}, ValueError, "no database"),
         ({"trials": 0}, ValueError, "trials is 0"),
         ({"batches": X}, TypeError, r"Pass \[batch\]"),
         ({"metric": lambda net: net(X)}, TypeError, "one number"),
