@@ -74,7 +74,7 @@ class MixedPrecision(PulsedUpdate):
 
 
 @dataclass(frozen=True)
-class Transfer(PulsedUpdate):
+class TransferUpdate(PulsedUpdate):
     """The base of updates that pulse the gradient into a fast array, and move it to the weights a column at a time."""
 
     fast_lr: float = setting(2.0, above=0)
@@ -93,7 +93,7 @@ class Transfer(PulsedUpdate):
 
 
 @dataclass(frozen=True)
-class TikiTaka(Transfer):
+class TikiTaka(TransferUpdate):
     """Training with two arrays, for asymmetric devices (Gokmen and Haensch, Front. Neurosci. 14, 103, 2020).
 
     The gradient is pulsed into a hidden, fast array, which its own asymmetry pulls back to zero. One of that array's
@@ -119,7 +119,7 @@ class TikiTaka(Transfer):
 
 
 @dataclass(frozen=True)
-class Buffered(Transfer):
+class BufferedUpdate(TransferUpdate):
     """The base of transfers that go through a digital buffer, which sends one pulse whenever it reaches 1."""
 
     fast_lr: float = setting(0.05, above=0)
@@ -145,7 +145,7 @@ class Buffered(Transfer):
 
 
 @dataclass(frozen=True)
-class TTv2(Buffered):
+class TTv2(BufferedUpdate):
     """Tiki-Taka with a digital buffer that averages the read noise (Gokmen, Front. Artif. Intell. 4, 699148, 2021).
 
     With `chopping`, it is the chopped TTv2 of Rasch et al. (Nat. Commun. 15, 7133, 2024). Each input's sign is then
@@ -186,7 +186,7 @@ class TTv2(Buffered):
 
 
 @dataclass(frozen=True)
-class AGAD(Buffered):
+class AGAD(BufferedUpdate):
     """Chopped TTv2 that finds the fast array's reference by itself (Rasch et al., Nat. Commun. 15, 7133, 2024).
 
     From each reading it subtracts the mean of the last readings before the input's sign flipped.
