@@ -6,7 +6,7 @@ import math
 import numbers
 import os
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from analognn.graph import Network, converted_layers
-from analognn.graph.introspect import display, flatten, generators_restored, key_in_force, planner_of
+from analognn.graph.introspect import display, flatten, generators_restored, key_in_force, planner_of, warn
 from analognn.hardware.costs.meter import checked_technology
 from analognn.hardware.crossbar.circuit.measured import refuse_measured
 from analognn.hardware.deployment.calibrate import checked_calibration
@@ -57,8 +57,8 @@ def search(
 
     Args:
         net: A converted network.
-        metric: A function from a network to one number, where higher is better. It must call the network that it is
-            given, which is a copy. It runs in evaluation mode, without gradients.
+        metric: A function from a network to one number, where higher is better, so negate a loss. It must call the
+            network that it is given, which is a copy. It runs in evaluation mode, without gradients.
         args: The input of the call whose energy counts, as for `cost`.
         space: The values that each setting may take in each layer, such as `{"adc_bits": [4, 6, 8]}`.
         trials: The number of candidates. The ranking adds two runs of the metric for each layer, and the final
@@ -132,6 +132,10 @@ def search(
         original, _ = scorer.point(others)
         ranking = _Course(scorer, log, int(trials), bar).run(int(seed))
 
+        if doubt := _doubt_about_direction(log, scorer.space, ranking):
+            warn(doubt)
+            scorer.notes.append(doubt)
+
         uniform = log.front(set(scorer.space.uniform()))
         finalists = dict.fromkeys([*log.front(), *uniform])
         bar.total, points, assumed = bar.n + len(finalists), {}, {}
@@ -200,6 +204,20 @@ class _Course:
         ranking = rank(names, score, self._log.scores[candidate].metric)[1]
         self._log.remember("ranking", list(map(astuple, ranking)))
         return ranking
+
+
+def _doubt_about_direction(log: TrialLog, space: SearchSpace, ranking: Sequence[LayerCost]) -> str:
+    """A loss that is given as the metric makes the worst design the best."""
+    tried = sorted((log.scores[one] for one in space.uniform() if one in log.scores), key=lambda score: score.energy)
+    gains_from_errors = sum(row.cost for row in ranking if not math.isnan(row.cost)) < 0
+    if not (gains_from_errors and tried[0].metric >= tried[-1].metric):
+        return ""
+    return (
+        f"The metric is higher on the chip than with digital layers, and is {tried[0].metric:.4g} for the cheapest "
+        f"uniform setting against {tried[-1].metric:.4g} for the dearest. search takes higher as better, so for a loss "
+        "or an error return its negative. If higher is better, the metric is too noisy to tell the designs apart: "
+        "give it more data."
+    )
 
 
 def _identity(net: Network, scorer: Scorer, inputs: Any) -> dict[str, Any]:

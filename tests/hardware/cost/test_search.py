@@ -193,3 +193,11 @@ def test_what_cannot_be_searched_or_applied_is_refused(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(ImportError, match=r"analognn\[search\]"):
         searched(net)
+
+
+def test_a_loss_that_is_not_negated_is_pointed_out():
+    net = ann.convert(mlp(), CHIP, X)
+    closeness = closeness_to(net.source)
+    with pytest.warns(UserWarning, match="for a loss or an error return its negative"):
+        front = searched(net, trials=2, metric=lambda net: -closeness(net))
+    assert "return its negative" in str(front)
