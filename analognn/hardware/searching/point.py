@@ -14,9 +14,9 @@ from typing import Any
 
 from analognn import _files
 from analognn._text import read_text
-from analognn._wording import in_units, suggest
-from analognn.graph import GraphError, Network
-from analognn.graph.introspect import Conversion, display, planner_of
+from analognn._wording import in_units, quoted, suggest
+from analognn.graph import GraphError, Network, converted_layers
+from analognn.graph.introspect import Conversion, display, planner_of, warn
 from analognn.hardware.control import configure
 from analognn.hardware.deployment.ranges import write_ranges
 from analognn.hardware.description import Description
@@ -64,7 +64,7 @@ class DesignPoint:
         """Give a network these settings and ranges, and take its digital layers off their chip.
 
         Another point of the same search can be applied afterwards, and `ann.save` keeps the result. If anything is
-        refused, nothing changes.
+        refused, nothing changes. The output gains of `adapt` are taken off, as they were when the point was scored.
 
         Args:
             net: The network that was searched, or one that was converted like it and has the same weights.
@@ -80,6 +80,11 @@ class DesignPoint:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they would be given twice
             self._put_on(working_copy(net))
+        if stale := forget_output_gains(net):
+            warn(
+                f"The point was scored without the output gains that adapt measured in {quoted(stale, limit=3)}, so "
+                "they are taken off. Call adapt again for the new settings and ranges."
+            )
         self._put_on(net)
         return net
 
@@ -167,6 +172,12 @@ class DesignPoint:
 
 _FIGURES = "metric", "std", "energy", "latency", "area"
 _RANGES = "ranges", "adc_ranges"
+
+
+def forget_output_gains(net: Network) -> list[str]:
+    """Take off what `adapt` has measured for one chip, and name the layers that had any."""
+    adapted = ((one.name, getattr(one.module, "digital_corrections", None)) for one in converted_layers(net))
+    return [display(name) for name, corrections in adapted if corrections is not None and corrections.forget_measured()]
 
 
 def _setting(value: Any) -> Any:

@@ -17,7 +17,7 @@ from analognn.hardware.costs.record import Cost
 from analognn.hardware.deployment import passes
 from analognn.hardware.deployment.ranges import read_ranges
 from analognn.hardware.layer import Calibration, ProgrammedLayer
-from analognn.hardware.searching.point import DesignPoint
+from analognn.hardware.searching.point import DesignPoint, forget_output_gains
 from analognn.hardware.searching.ranking import scoring_a_copy, working_copy
 from analognn.hardware.searching.space import Candidate, SearchSpace
 from analognn.hardware.targets import one_number
@@ -52,8 +52,7 @@ class Scorer:
         self.seed = next((one.module.seed for one in layers if isinstance(one.module, ProgrammedLayer)), 0)
         ages: list[Any] = [layer.module.age for layer in layers if layer.is_as_programmed()]
         self.age: float | None = max(ages, default=None)
-        adapted = (getattr(layer.module, "digital_corrections", None) for layer in layers)
-        if [one for one in adapted if one is not None and one.forget_measured()]:
+        if forget_output_gains(self.net):
             self.notes.append("The output gains of adapt are left out, since they were measured for one chip.")
 
     def cost(self) -> Cost:

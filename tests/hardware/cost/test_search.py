@@ -201,3 +201,14 @@ def test_a_loss_that_is_not_negated_is_pointed_out():
     with pytest.warns(UserWarning, match="for a loss or an error return its negative"):
         front = searched(net, trials=2, metric=lambda net: -closeness(net))
     assert "return its negative" in str(front)
+
+
+def test_a_point_that_keeps_the_settings_is_applied_without_the_output_gains_that_it_was_scored_without():
+    from analognn.hardware.adaptation import Adaptation
+
+    net = ann.convert(mlp(), CHIP, X)
+    net.analog.hardware.get_submodule("2").set_corrections(Adaptation(gain=torch.full((3,), 2.0), offset=torch.ones(3)))
+    (point,) = searched(net, {"adc_bits": [8]}, trials=1, digital=False)
+    with pytest.warns(UserWarning, match='output gains that adapt measured in "2"'):
+        point.apply(net)
+    assert closeness_to(net.source)(net.eval()).item() == pytest.approx(point.metric, rel=1e-5, abs=0)
