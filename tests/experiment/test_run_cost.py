@@ -61,14 +61,17 @@ def test_own_code_is_loaded_only_when_it_is_trusted(study):
 
 
 def test_a_sweep_has_the_energy_in_its_tables_and_draws_it(study):
-    Path("s.toml").write_text(RUN + 'grid.hardware.name = ["pcm", "signal-chain"]')
+    Path("s.toml").write_text(RUN + 'grid.hardware.name = ["ring", "signal-chain", "digital"]')
     result = study("sweep", "s.toml", "--out", "out", "--jobs", 1)
     results, summary = (
         list(csv.DictReader(Path("out", f"{n}.csv").read_text().splitlines())) for n in ("results", "summary")
     )
     energy = study.metrics(f"out/{results[0]['folder']}")["cost"]["energy"]
-    for crossbar, chain in results, summary:
-        assert float(crossbar["energy"]) == energy and "No overhead" in crossbar["cost_note"]
+    for ring, chain, digital in results, summary:
+        assert "adc_bits is off, and is counted as 8" in ring["cost_note"]
+        assert "allowance of 230 fJ" in digital["cost_note"] and not digital.get("area")
+        assert float(ring["energy"]) == energy and "No overhead" in ring["cost_note"]
         assert chain["energy"] == "" and "no cost model for SignalChain" in chain["cost_note"]
-    assert f"{1e12 * energy:.4g} pJ" in result.out and "unknown" in result.out and "compare designs" in result.out
+    assert f"{1e9 * energy:.4g} nJ" in result.out and "unknown" in result.out and "compare designs" in result.out
+    assert "allowance of 230 fJ" in result.out and "cost_note in summary.csv" in result.out
     assert Path("out/energy.png").read_bytes().startswith(b"\x89PNG")

@@ -25,7 +25,8 @@ from analognn.experiment.sweep import heatmap
 from analognn.experiment.sweep.grid import Grid, Trial, show
 from analognn.experiment.sweep.heatmap import Cell
 from analognn.hardware import Cost
-from analognn.hardware.costs.record import overhead_remark
+from analognn.hardware.costs.record import allowance_remark, overhead_remark
+from analognn.hardware.technology.estimate import DIGITAL
 
 _METRICS = ("test_accuracy", "test_loss", "digital_accuracy", "epochs", "seconds")
 _COSTS = ("energy", "latency", "area", "tops_per_watt")  # for one image, in SI units
@@ -124,7 +125,9 @@ def write_summaries(grid: Grid, outcomes: Sequence[Outcome], files: ResultFiles)
         with suppress(OSError):
             (files.folder / _ENERGY).unlink()
         return tabulate(lines, [*axes, "test accuracy, %"], disable_numparse=True)
-    note = _cost_note(outcomes)
+    note = _cost_note(outcomes, with_layers=False)
+    if any(outcome.cost.get("notes") for outcome in outcomes):
+        note += " The cost_note in summary.csv says what is assumed for single settings."
     files.write(_ENERGY, _draw_energies(axes, cells, energies, note))
     lines = [[*line, in_units(energy or math.nan, "J")] for line, energy in zip(lines, energies.values(), strict=True)]
     return f"{tabulate(lines, [*axes, 'test accuracy, %', 'energy for an image'], disable_numparse=True)}\n{note}"
@@ -135,10 +138,13 @@ def _mean_energy(group: Sequence[Outcome]) -> float | None:
     return statistics.fmean(energies) if energies else None
 
 
-def _cost_note(outcomes: Sequence[Outcome]) -> str:
-    """Whether the figures include an overhead, or why there are none."""
+def _cost_note(outcomes: Sequence[Outcome], with_layers: bool = True) -> str:
+    """What the figures assume and whether they include an overhead, or why there are none."""
     costs = [Cost.from_dict(outcome.cost) for outcome in outcomes if outcome.cost]
-    notes = (cost.why_unknown or overhead_remark(cost.technology) for cost in costs)
+    known = [cost for cost in costs if not cost.unknown]
+    notes = [note for cost in known if with_layers for note in cost.notes]
+    notes += [allowance_remark(cost.technology) for cost in known if DIGITAL in cost.components]
+    notes += [cost.why_unknown or overhead_remark(cost.technology) for cost in costs]
     return " ".join(dict.fromkeys(notes))
 
 

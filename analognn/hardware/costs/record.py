@@ -28,7 +28,7 @@ class Cost:
     Attributes:
         energy: In J, with the allowance for digital products.
         latency: In s, along the longest path through the call.
-        area: Of all tiles and cores, in m².
+        area: Of all tiles and cores, in m². It is NaN for a network that is all digital.
         multiply_adds: Those of the model, analog and digital.
         tops_per_watt: Trillions of operations for each joule. A multiply-add is two.
         throughput: Calls a second when the layers work as a pipeline, which the slowest of them sets.
@@ -65,7 +65,8 @@ class Cost:
 
     @property
     def area(self) -> float:
-        return self._total("area")
+        is_all_digital = all(row["hardware"] == DIGITAL for row in self.layers)
+        return math.nan if self.layers and is_all_digital else self._total("area")
 
     @property
     def multiply_adds(self) -> float:
