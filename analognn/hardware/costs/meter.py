@@ -140,7 +140,7 @@ class _Meter:
     def __init__(self, net: nn.Module, technology: Technology) -> None:
         self._net, self._technology = net, technology
         self._networks = {path: one for path, one in net.named_modules() if isinstance(one, Network)}
-        self._timeline = Timeline(_weights_of(net), technology.digital_rate)
+        self._timeline = Timeline(_weights_of(net), net.named_buffers(), technology.digital_rate)
         self._accounts: dict[MappedLayer, _Account] = {}
         self._runs: set[Any] = set()
 

@@ -18,18 +18,23 @@ from analognn.graph import is_recording
 from analognn.graph.introspect import WorkCounter
 
 OTHER_PRODUCTS = "(products of two signals)"
+_MASKING = "mul", "mul_", "masked_fill", "masked_fill_", "where"
 
 
 class Timeline(WatchingMode):
     """Knows when each tensor is ready, by its memory. An operator's result is ready when its last operand is.
 
     `weights` names the model's parameters. What is computed from them alone is a weight too, and costs nothing.
+    One of the `buffers` may hold a signal, so a product with it counts. A weight that it only masks stays a weight.
     """
 
-    def __init__(self, weights: Iterable[tuple[str, Tensor]], digital_rate: float | None) -> None:
+    def __init__(
+        self, weights: Iterable[tuple[str, Tensor]], buffers: Iterable[tuple[str, Tensor]], digital_rate: float | None
+    ) -> None:
         super().__init__()
         weights = list(weights)
         self._weights = {memory(weight): name for name, weight in weights if memory(weight)}
+        self._buffers = {memory(buffer): name for name, buffer in buffers if memory(buffer)}
         self._matrices = {name for name, weight in weights if weight.ndim > 1}
         self._rate, self._counter = digital_rate, WorkCounter()
         self._trained = {memory(weight) for _, weight in weights if weight.requires_grad}  # and all that follows
@@ -90,7 +95,10 @@ class Timeline(WatchingMode):
         if operator == "_local_scalar_dense":
             self._decided = self._start(operands)
         weights = [(self._weights[memory(one)], one) for one in operands if memory(one) in self._weights]
-        if weights and len(weights) == len(operands):
+        others = [one for one in operands if memory(one) not in self._weights]
+        buffers = [(self._buffers[memory(one)], one) for one in others if memory(one) in self._buffers]
+        is_masking = operator in _MASKING and len(buffers) == len(others)
+        if weights and (not others or is_masking):
             self._finish(results, 0.0, self.needs_gradient(operands))
             self._weights.update({memory(one): weights[0][0] for one in results if memory(one)})
             return
@@ -98,7 +106,8 @@ class Timeline(WatchingMode):
         if "rnn" in operator:  # a fused recurrent layer
             counts = [(name, operands[0].numel() // operands[0].shape[-1] * one.numel()) for name, one in matrices]
         else:
-            counts = [(next((name for name, _ in matrices or weights), OTHER_PRODUCTS), work)] if work else []
+            factors = matrices or [one for one in buffers if one[1].ndim > 1] or weights
+            counts = [(next((name for name, _ in factors), OTHER_PRODUCTS), work)] if work else []
         for name, count in counts:
             self.digital[name] += count
         if counts:
@@ -106,6 +115,8 @@ class Timeline(WatchingMode):
         else:
             self.uncounted.update(dict.fromkeys(name for name, _ in matrices if "embedding" not in operator))
             self._finish(results, self._start(operands), self.needs_gradient(operands))
+            if buffers and len(buffers) == len(operands):
+                self._buffers.update({memory(one): buffers[0][0] for one in results if memory(one)})
 
     def _start(self, operands: Iterable[Tensor]) -> float:
         return max([self._decided, *(self._ready.get(memory(one), 0.0) for one in operands)])
@@ -115,6 +126,7 @@ class Timeline(WatchingMode):
         for place in map(memory, results):
             self._ready[place] = time if place else max(time, self._ready.get(0, 0.0))  # all sparse ones share 0
             self._weights.pop(place, None)
+            self._buffers.pop(place, None)
             (self._trained.add if needs_gradient else self._trained.discard)(place)
 
 

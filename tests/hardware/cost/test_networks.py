@@ -379,3 +379,22 @@ def test_bad_input_is_refused(call, error, words):
     x = torch.rand(3, 10)
     with pytest.raises(error, match=words):
         call(ann.convert(mlp(), Crossbar(), x), x)
+
+
+def test_a_pruned_or_fixed_matrix_is_counted_under_its_own_name():
+    from torch.nn.utils import prune
+
+    class Projecting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.rand(3, 4))
+
+        def forward(self, x):
+            return x @ self.table.T
+
+    model, x = mlp().append(Projecting()), torch.rand(3, 10)
+    for layer in model[0], model[2]:
+        prune.l1_unstructured(layer, "weight", 0.5)
+    found = cost(ranged(model, Crossbar(), x, skip="2"), x)
+    assert {row["layer"]: row["multiply_adds"] for row in found.layers} == {"0": 240, "2": 96, "3.table": 36}
+    assert not any("weight_orig" in one for one in found.left_out)
