@@ -28,7 +28,7 @@ def breakdown(cost: Cost) -> Figure:
     from matplotlib.figure import Figure
 
     known = [row for row in cost.layers if math.isfinite(row["energy"])]
-    least = sorted((row["energy"] for row in known), reverse=True)[:_MOST_LAYERS][-1]
+    least = sorted((row["energy"] for row in known), reverse=True)[:_MOST_LAYERS][-1] if known else 0.0
     rows = [row for row in known if row["energy"] >= least][:_MOST_LAYERS]
     figure = Figure(figsize=(6, 1.3 + 0.25 * len(rows)), layout="constrained")
     axes, ends = figure.subplots(), [0.0] * len(rows)

@@ -148,7 +148,12 @@ class _Meter:
         """The cost, and whether the call is sure to have run just once."""
         learned = self._learned()
         with layers_computed_by(self._compute), self._timeline.watching():
-            self._net(*args, **kwargs)
+            try:
+                self._net(*args, **kwargs)
+            except (TypeError, AttributeError) as error:
+                if len(args) == 1 and isinstance(args[0], Mapping):
+                    error.add_note("The dict was passed as one argument. For keywords, give args=() and kwargs=batch.")
+                raise
         return self._record(), len(self._runs) < 2 and learned == self._learned()
 
     def _learned(self) -> list[tuple[int, int]]:
@@ -254,7 +259,9 @@ class _Meter:
         )
 
     def _left_out(self) -> tuple[str, ...]:
-        names: list[str] = []
+        inside = {module for network in self._networks.values() for module in network.modules()}
+        around = (one for path, one in self._net.named_modules() if one not in inside and _PARAMETRIZED not in path)
+        names = [type(one).__name__ for one in around if is_leaf(one) and not _is_counted(one)]
         for network in self._networks.values():
             leaves = (one for path, one in network.source.named_modules() if path and _PARAMETRIZED not in path)
             names += [type(one).__name__ for one in leaves if is_leaf(one) and not _is_counted(one)]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from analognn._wording import in_units
+from analognn._wording import in_units, quoted
 from analognn.hardware.technology import Technology
 from analognn.hardware.technology.estimate import DIGITAL
 
@@ -159,22 +159,25 @@ class Cost:
         known = math.fsum(self.components.values())
         components = [["component", "energy", "share"]]
         for name, energy in self.components.items() if known else ():
-            components.append([name, in_units(energy, "J"), f"{energy / known:.1%}"])
+            components.append([name, in_units(energy, "J"), f"{energy / known:.1%}" if math.isfinite(known) else ""])
         return {"layers": layers, "components": components}
 
     @property
     def why_unknown(self) -> str:
-        """Empty if all layers have a cost model."""
-        chips = " or ".join(dict.fromkeys(row["hardware"] for row in self.layers if math.isnan(row["time"])))
-        return chips and f"The totals are unknown, because there is no cost model for {chips}."
+        """Empty if the energy is known."""
+        if chips := " or ".join(dict.fromkeys(row["hardware"] for row in self.layers if math.isnan(row["time"]))):
+            return f"The totals are unknown, because there is no cost model for {chips}."
+        if names := [row["layer"] for row in self.layers if math.isnan(row["energy"])]:
+            return f"The energy of {quoted(names, limit=3)} is unknown. Check that the inputs and weights are finite."
+        return ""
 
     @property
     def verdict(self) -> str:
         """The totals, in words."""
         each = "call" if self.samples is None else "sample"
-        if self.unknown:
+        if self.why_unknown:
             known = math.fsum(self.components.values())
-            others = f" The other layers take {in_units(known, 'J')} for each {each}." if known else ""
+            others = f" The other layers take {in_units(known, 'J')} for each {each}." if known > 0 else ""
             return self.why_unknown + others
         energy = f"For each {each}: {in_units(self.energy, 'J')}, which is {self.tops_per_watt:.4g} TOPS/W."
         if math.isnan(self.throughput):

@@ -398,3 +398,22 @@ def test_a_pruned_or_fixed_matrix_is_counted_under_its_own_name():
     found = cost(ranged(model, Crossbar(), x, skip="2"), x)
     assert {row["layer"]: row["multiply_adds"] for row in found.layers} == {"0": 240, "2": 96, "3.table": 36}
     assert not any("weight_orig" in one for one in found.left_out)
+
+
+def test_what_lies_around_a_network_is_listed_too():
+    x = torch.rand(3, 10)
+    found = cost(nn.Sequential(ranged(mlp(), Crossbar(), x), nn.LayerNorm(4), nn.Linear(4, 2)), x)
+    assert found.left_out == ("LayerNorm", "ReLU") and found.components["digital"] == close(0.23e-12 * 24)
+
+
+def test_a_diverged_network_says_why_its_energy_is_unknown():
+    x = torch.rand(3, 10)
+    found = cost(ranged(mlp(), Crossbar(), x), math.nan * x)
+    assert 'energy of "0"' in found.verdict and "nan" not in str(found)
+    assert "weights are finite" in ann.analysis.report(found)
+
+
+def test_a_dict_of_keywords_in_the_place_of_the_arguments_is_pointed_out():
+    x = torch.rand(3, 10)
+    with pytest.raises((TypeError, AttributeError), match="kwargs=batch"):
+        cost(ranged(mlp(), Crossbar(), x), {"input": x})
