@@ -55,6 +55,8 @@ def _core(
         notes.append(f"power is off, and is counted as {technology.assumed_light:g} W")
     if max(dac_bits, adc_bits) > _FAST_BITS:
         notes.append(f"the rules for fast converters are meant for at most {_FAST_BITS} bits")
+    if technology.overhead_power:
+        notes.append("each core has the overhead; those of the presets were fitted to crossbars, and not to such cores")
     rate = technology.symbol_rate
     powers = {
         "laser": light * (chip.power or technology.assumed_light) / technology.laser_efficiency,

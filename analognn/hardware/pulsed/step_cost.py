@@ -84,7 +84,8 @@ def _by_counts(layer: Any, use: StepUse, technology: Technology) -> Estimate:
     counters, product = layer.memory.counters, use.product
     count = counters.pulses / counters.steps
     gradient = digital_work(use.vectors * product.rows * product.outputs, technology)
-    return _pulses(count, count * technology.pulse_time, layer, technology) + gradient
+    note = "a step has the mean number of pulses so far, whatever its batch, so a smaller one has more for each sample"
+    return _pulses(count, count * technology.pulse_time, layer, technology) + gradient + Estimate(notes=(note,))
 
 
 def _pulses(count: float, time: float, layer: Any, technology: Technology) -> Estimate:

@@ -90,6 +90,9 @@ class Front(Sequence[DesignPoint]):
         """What a reader must know of these figures."""
         chips = f"{len(self.chips)} other chip{'s' if len(self.chips) > 1 else ''}"
         scored = f"The best of {self.trials} candidates, scored again on {chips} with fresh noise."
+        scored += " An energy is that of the whole call, with all its samples."
+        if self.points and all(own is None for own in self.points[0].settings.values()):
+            scored += " The cheapest design is all digital. To compare analog ones, search with digital=False."
         return [scored, *self.notes, allowance_remark(self.technology), overhead_remark(self.technology)]
 
     def to_dict(self) -> dict[str, Any]:

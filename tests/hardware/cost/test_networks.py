@@ -417,3 +417,10 @@ def test_a_dict_of_keywords_in_the_place_of_the_arguments_is_pointed_out():
     x = torch.rand(3, 10)
     with pytest.raises((TypeError, AttributeError), match="kwargs=batch"):
         cost(ranged(mlp(), Crossbar(), x), {"input": x})
+
+
+def test_a_presets_overhead_is_not_passed_off_as_that_of_a_photonic_core():
+    x = torch.rand(3, 10)
+    net = ranged(mlp(), RingBank(), x)
+    assert "fitted to crossbars" in str(cost(net, x, technology=Technology.hermes()))
+    assert "fitted to crossbars" not in str(cost(net, x))

@@ -212,3 +212,8 @@ def test_a_point_that_keeps_the_settings_is_applied_without_the_output_gains_tha
     with pytest.warns(UserWarning, match='output gains that adapt measured in "2"'):
         point.apply(net)
     assert closeness_to(net.source)(net.eval()).item() == pytest.approx(point.metric, rel=1e-5, abs=0)
+
+
+def test_a_front_that_is_all_digital_says_how_to_compare_analog_designs():
+    front = searched(ann.convert(mlp(), ann.hardware.RingBank.ideal(), X), {"adc_bits": [8]})
+    assert len(front) == 1 and "digital=False" in str(front) and "whole call" in str(front)
