@@ -372,6 +372,8 @@ def test_every_table_says_what_it_is_for():
         (lambda net, x: cost(net, x, technology="hermes"), TypeError, r"Technology.hermes\(\)"),
         (lambda net, x: cost(net, x).per_sample(0), ValueError, "size of the batch"),
         (lambda net, x: Technology(read_time=10), ValueError, "read_time"),
+        (lambda net, x: Technology(read_voltage=200), ValueError, "read_voltage"),
+        (lambda net, x: Technology(heater_power=30), ValueError, "heater_power"),
         (lambda net, x: Technology.hermes(phases=4), ValueError, "sign_phases"),
     ],
 )
