@@ -20,6 +20,7 @@ from functools import partial
 
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 from tabulate import tabulate
 from timing import ratio
 from torch import nn
@@ -130,7 +131,8 @@ def plot(runs, path):
         axes.plot(epochs, errors.mean(0), marker=".", label=name)
         axes.fill_between(epochs, errors.amin(0), errors.amax(0), alpha=0.2)
     axes.set(xlabel="Epoch", ylabel="Test error, %", yscale="log")
-    axes.set_yticks([2, 3, 5, 10, 20, 50], ["2", "3", "5", "10", "20", "50"])
+    axes.yaxis.set(major_locator=LogLocator(subs=(1, 2, 3, 5)), major_formatter="{x:g}")
+    axes.minorticks_off()
     axes.locator_params("x", integer=True)
     axes.legend()
     figure.savefig(path, dpi=100)
