@@ -68,6 +68,7 @@ class Host(Protocol):
 
     parameters: Callable[[], Iterable[Tensor]]  # of the whole network
     wants_gradients: bool  # as the call does. They are off inside the `forward` of a user's `autograd.Function`
+    verified: Any  # the weights that need not be checked again, during `generate`. Otherwise None
     said: set[str]  # the warnings that this network gives only once, and has given
 
     @property

@@ -45,7 +45,7 @@ from analognn.graph.recording.trace import Operation, is_builtin, is_leaf
 from analognn.graph.recording.work import WorkCounter
 from analognn.graph.runtime.loss_scale import loss_scale
 from analognn.graph.runtime.measurements import Measure, measuring_through
-from analognn.graph.runtime.readings import is_unchanged, values_of
+from analognn.graph.runtime.readings import Imprint, values_of
 from analognn.graph.runtime.run_state import fixed_key, key_in_force
 from analognn.graph.runtime.splices import Tap
 from analognn.graph.views.networkx_graphs import backward_graph, describe, forward_graph

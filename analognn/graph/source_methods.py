@@ -19,6 +19,7 @@ from analognn.graph.model.pytree import TENSOR, flatten
 from analognn.graph.model.sharding import through_root
 from analognn.graph.model.weight_swap import HeldTensor
 from analognn.graph.recording.provenance import DATA
+from analognn.graph.runtime.readings import Verified
 from analognn.graph.runtime.run_state import RunState, draw_key
 
 _DIGITAL = "Call net(...) yourself, or go through net.source for the digital model."
@@ -76,6 +77,8 @@ class _Method(WholeEditor):
             if held.name in edit.edges.parameters and not edit.edges.backward
         }
         self._applied: list[HeldTensor] = []
+        # Any other method may be a training loop, which could write to the weights through NumPy.
+        self._verified = Verified() if name == "generate" else None
 
     def _begin(self) -> None:
         """At the first call of a module or a chip. A method that computes nothing draws no key and is not refused."""
@@ -86,6 +89,7 @@ class _Method(WholeEditor):
         self.run.kept.clear()
         with self.pause():
             self.run, self._has_begun = RunState(draw_key(self.own_code.is_noisy()), TENSOR), True
+            self.run.verified = self._verified
 
     def before_an_edit(self) -> None:
         if not self._has_begun:

@@ -21,10 +21,10 @@ from torch import Tensor, nn
 from analognn._torch_private import is_plain_eager
 from analognn.graph import GraphError, Product
 from analognn.graph.introspect import (
+    Imprint,
     LayerFacts,
     current_host,
     display,
-    is_unchanged,
     reports_changed_by,
     values_of,
     warn,
@@ -59,8 +59,8 @@ class Adaptation(nn.Module):
         super().__init__()
         for name in ("centre", "scale", "signs", "digital", "headroom", *_MEASURED):
             self.register_buffer(name, corrections.get(name))
-        self._kept: tuple[dict[str, Tensor], Tensor] | None = None  # the sources of the chip's matrix, and that
-        self._printed: tuple[Tensor, int] | None = None  # the weights whose fingerprint was last taken, and that
+        self._kept: tuple[dict[str, Imprint], Tensor] | None = None  # the sources of the chip's matrix, and that
+        self._printed: tuple[Imprint, int] | None = None  # the weights whose fingerprint was last taken, and that
 
     @classmethod
     def shaped_like(cls, state: Mapping[str, Tensor]) -> Adaptation:
@@ -147,10 +147,10 @@ class Adaptation(nn.Module):
         if (
             self._kept is None
             or kept.keys() != sources.keys()
-            or not all(map(is_unchanged, kept.values(), sources.values()))
+            or not all(map(Imprint.matches, kept.values(), sources.values()))
         ):
             with torch.inference_mode(False), torch.no_grad():
-                copies = {name: self.lasting_copy(one) for name, one in sources.items()}
+                copies = {name: Imprint(one, self.lasting_copy) for name, one in sources.items()}
                 self._kept = copies, self._transformed(matrix, factor, product)
         return (self._kept[1],)
 
@@ -175,8 +175,8 @@ class Adaptation(nn.Module):
 
     def lasting_copy(self, tensor: Tensor) -> Tensor:
         """A copy that nothing writes to. Where one is held here already, the layer can share it."""
-        for kept in () if self._kept is None else (self._kept[1], self._kept[0]["matrix"]):
-            if same_bits(kept, tensor):
+        for kept in () if self._kept is None else (self._kept[1], self._kept[0]["matrix"].copy):
+            if kept is not None and same_bits(kept, tensor):
                 return kept
         return tensor.clone()
 
@@ -187,9 +187,9 @@ class Adaptation(nn.Module):
 
     @on_plain_tensors(ONE_CHIP)
     def _fingerprint(self, weights: Tensor) -> int:
-        if self._printed is None or not is_unchanged(self._printed[0], weights):
+        if self._printed is None or not self._printed[0].matches(weights):
             with torch.inference_mode(False):
-                self._printed = self.lasting_copy(weights), fingerprint_of(weights)
+                self._printed = Imprint(weights, self.lasting_copy), fingerprint_of(weights)
         return self._printed[1]
 
     def _other_chip(self, layer: Any, product: Product) -> str | None:

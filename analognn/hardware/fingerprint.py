@@ -10,7 +10,11 @@ from torch import Tensor
 from analognn.graph import Product
 from analognn.graph.introspect import gathered
 from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
+from analognn.kernels.reductions import digest_of
 from analognn.kernels.runtime.sparse import dense
+
+_SLAB, _MAX_KNOWN = 2**20, 4096
+_known: dict[bytes, int] = {}
 
 
 def trained_weights(product: Product) -> Tensor:
@@ -23,6 +27,20 @@ def trained_weights(product: Product) -> Tensor:
 
 @on_plain_tensors(ONE_CHIP)
 def fingerprint_of(matrix: Tensor) -> int:
-    dtype = torch.complex64 if matrix.is_complex() else torch.float32
-    values = matrix.detach().to("cpu", dtype, copy=True).contiguous().numpy(force=True)  # or FSDP could not free it
-    return int.from_bytes(hashlib.blake2b(values.data, digest_size=7).digest())
+    """It is stored, and so is a standard hash. That is slow, so it is remembered by the matrix's quick digest."""
+    if (digest := digest_of(matrix)) is None:
+        return _hashed(matrix)
+    key = hashlib.blake2b(repr(digest[:-1]).encode() + digest[-1]).digest()
+    if (known := _known.get(key)) is None:
+        if len(_known) >= _MAX_KNOWN:
+            _known.clear()
+        known = _known[key] = _hashed(matrix)
+    return known
+
+
+def _hashed(matrix: Tensor) -> int:
+    dtype, state = torch.complex64 if matrix.is_complex() else torch.float32, hashlib.blake2b(digest_size=7)
+    matrix = torch.atleast_1d(matrix.detach())
+    for slab in matrix.split(max(_SLAB * len(matrix) // max(matrix.numel(), 1), 1)):
+        state.update(slab.to("cpu", dtype, copy=True).contiguous().numpy(force=True).data)  # or FSDP could not free it
+    return int.from_bytes(state.digest())

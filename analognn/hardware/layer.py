@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from analognn._torch_private import children_by_name, transform_depth
 from analognn.graph import GraphError, Product
-from analognn.graph.introspect import ChipPoint, ChipState, LayerFacts, current_host, display, is_unchanged
+from analognn.graph.introspect import ChipPoint, ChipState, Imprint, LayerFacts, current_host, display
 from analognn.hardware.adaptation import Adaptation
 from analognn.hardware.chip_row import ChipRow
 from analognn.hardware.fingerprint import fingerprint_of, trained_weights
@@ -289,7 +289,7 @@ class ProgrammedLayer(ChipLayer[H]):
         self.seed = 0
         self.age = self.earliest_age
         self.fingerprint = _UNPROGRAMMED
-        self._cache: tuple[Tensor, Tensor, Any] | None = None
+        self._cache: tuple[Imprint, Imprint, Any] | None = None  # of the trained weights, of the matrix, and the chip
 
     @property
     def earliest_age(self) -> float:
@@ -363,17 +363,19 @@ class ProgrammedLayer(ChipLayer[H]):
     @on_plain_tensors(ONE_CHIP)
     def _programmed(self, trained: Tensor, matrix: Tensor, product: Product) -> Any:
         unspliced = _aliases(trained, matrix)
-        if self._cache is None or not is_unchanged(self._cache[0], trained):
+        if self._cache is None or not self._cache[0].matches(trained):
             if (fingerprint := fingerprint_of(trained)) != self.fingerprint:
                 self.fingerprint, self.age = fingerprint, self.age if self._open_row() else self.earliest_age
-        elif (self._cache[1] is self._cache[0] and unspliced) or is_unchanged(self._cache[1], matrix):
+        elif (self._cache[1] is self._cache[0] and unspliced) or self._cache[1].matches(matrix):
             return self._cache[2]
+        self._cache = None  # before the next is made
         # What is kept must also serve a later call that wants gradients, or has no autocast.
         with torch.inference_mode(False), torch.no_grad(), torch.autocast(matrix.device.type, enabled=False):
             copy = Tensor.clone if self.digital_corrections is None else self.digital_corrections.lasting_copy
-            trained = copy(trained)
-            matrix = trained if unspliced else copy(matrix)
-            self._cache = trained, matrix, self.realise(matrix, product)
+            of_trained = Imprint(trained, copy)
+            of_matrix = of_trained if unspliced else Imprint(matrix, copy)
+            own = matrix.clone() if of_matrix.copy is None else of_matrix.copy  # the chip may keep it
+            self._cache = of_trained, of_matrix, self.realise(own, product)
         return self._cache[2]
 
     def program(self, seed: int, product: Product) -> None:

@@ -1,14 +1,17 @@
-"""Cutting a layer's matrix into tiles."""
+"""Cutting a layer's matrix into tiles, and a convolution's input into patches."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from analognn._torch_private import outside_transforms, without_function_modes
 from analognn.graph import Product
 
 
@@ -41,3 +44,27 @@ class Tiles(NamedTuple):
             return [matrix.reshape(len(matrix), len(self.sizes), larger)]
         edge = self.sizes.count(larger) * larger
         return [matrix[:, :edge].unflatten(1, (-1, larger)), matrix[:, edge:].unflatten(1, (-1, smaller))]
+
+
+def patches_of(x: Tensor, product: Product) -> tuple[Tensor, tuple[int, ...]]:
+    """A convolution's input vectors as `[images, groups, rows, positions]`, and the shape of those positions."""
+    dim = product.channel_dim
+    options = tuple((name, tuple(one) if isinstance(one, list) else one) for name, one in product.options.items())
+    taps = _taps(x.shape[dim + 1 :], product.shape[2:], product.transposed, options, x.device)
+    pixels = F.pad(x.flatten(dim + 1), (1, 0)).flatten(0, -2)  # the first stands for all padding
+    patches = pixels.gather(1, taps.view(1, -1).expand(len(pixels), -1))
+    return patches.view(x.shape[:dim].numel(), product.groups, product.rows, taps[0].numel()), taps.shape[1:]
+
+
+@lru_cache(maxsize=64)
+def _taps(
+    size: tuple[int, ...], kernel: tuple[int, ...], transposed: bool, options: Any, device: torch.device
+) -> Tensor:
+    """`[kernel positions, *output positions]`: the pixel that each reads, counted from 1, or 0 for padding.
+
+    The convolution itself says so, when it is given the pixels' numbers and a kernel for each position.
+    """
+    with torch.inference_mode(False), without_function_modes(), outside_transforms():
+        one = Product("", (1, 1, *kernel), transposed=transposed, options=dict(options))
+        pixels = torch.arange(1, 1 + torch.Size(size).numel(), dtype=torch.float64, device="cpu").view(1, *size)
+        return one(pixels, torch.eye(one.rows, dtype=torch.float64, device="cpu")).round().long().to(device)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from analognn._torch_private import is_plain_eager
+from analognn.kernels.backends.cpu.layout import PATCH_COLUMNS, PATCH_ROWS
 from analognn.kernels.backends.kernel import is_plain, report_failure
 from analognn.kernels.context import backend_for
 
@@ -19,7 +22,11 @@ _REALS = (torch.float32, torch.float64)
 
 
 def _readable(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype in _REALS and is_plain(x) and is_plain_eager() and backend_for(_CPU) == "numba"
+    return x.dtype in _REALS and _in_memory(x)
+
+
+def _in_memory(x: Tensor) -> bool:
+    return x.is_cpu and is_plain(x) and is_plain_eager() and backend_for(_CPU) == "numba"
 
 
 @functools.cache
@@ -40,6 +47,31 @@ def row_peaks(x: Tensor, least: float) -> Tensor | None:
     return out
 
 
+def block_squares(lefts: Sequence[Tensor], rights: Sequence[Tensor], size: int) -> Tensor:
+    """Σ |left[:, block] @ right[:, block, :]|², over the pairs, and over the blocks of `size` along the inner axis.
+
+    Each left is `[rows, inner]`, and each right `[batch, inner, columns]`. It passes no gradient.
+    """
+    (rows, _), (batch, _, columns), tensors = lefts[0].shape, rights[0].shape, (*lefts, *rights)
+    is_served = all(one.dtype is torch.float32 and _in_memory(one) for one in tensors)
+    if not (is_served and (routine := _routine("block_squares"))):
+        total = lefts[0].real.new_zeros(())
+        for left, right in zip(lefts, rights, strict=True):
+            for part in map(torch.matmul, left.split(size, 1), right.split(size, 1)):
+                part = part.abs() if part.is_complex() else part
+                total = torch.addcmul(total, part, part)
+        return total
+    more_rows, more_columns = -rows % PATCH_ROWS, -columns % PATCH_COLUMNS
+    total = rights[0].new_zeros(batch, rows + more_rows, columns + more_columns)
+    for left, right in zip(lefts, rights, strict=True):
+        left, right = (
+            F.pad(left, (0, 0, 0, more_rows)) if more_rows else left,
+            F.pad(right, (0, more_columns)) if more_columns else right,
+        )
+        routine(total, left.contiguous(), right.contiguous(), size)
+    return total[:, :rows, :columns]
+
+
 def same_bits(a: Tensor, b: Tensor) -> bool:
     """Whether two tensors hold the same, NaN included. Version counters miss fused optimisers and writes to `.data`."""
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
@@ -48,6 +80,14 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     if is_flat and (routine := _routine("same_bytes")):
         return routine(a, b)
     return torch.equal(bits_of(a), bits_of(b))
+
+
+def digest_of(x: Tensor) -> tuple[object, object, object, bytes] | None:
+    """It is equal for two tensors only if they hold the same, but for a chance of 2⁻⁶⁴, and then if they lie alike."""
+    if x.numel() < _LARGE or x.is_conj() or not _in_memory(x) or not (routine := _routine("block_hashes")):
+        return None
+    x = x if _is_dense(x) else x.contiguous()
+    return x.shape, x.stride(), x.dtype, routine(x)
 
 
 def _is_dense(x: Tensor) -> bool:

@@ -111,6 +111,8 @@ class EagerEditor(ProductFinder):
         if op_tables.reads_metadata(func, name, args, kwargs):
             return func(*args, **kwargs)
         self._follow_checkpoint()
+        if name in op_tables.EXPORTS and self.run.verified is not None:
+            self.run.verified.note_export(args[0])
         if not self._edits_operations or self._leaves or op_tables.gives_no_tensor(name):
             return self.compute(func, args, kwargs)
 
@@ -124,12 +126,17 @@ class EagerEditor(ProductFinder):
 
     def compute(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One operation, with the stand-ins for its weights, and on a chip if it is a product."""
+        writes = op_tables.writes_first(func, kwargs) or "out" in kwargs
+        if not (writes or self.stand_ins.any) and self.is_on_data_alone(func, args, kwargs):
+            return func(*args, **kwargs)
         tensors, spec = flatten((args, kwargs))
         if tensors and torch.is_inference_mode_enabled() and op_tables.writes_first(func, kwargs):
             self.writes.append(memory(tensors[0]))
-        if self.context.readings in self.run.kept:
+        if writes and (self.context.readings in self.run.kept or self.run.verified is not None):
             for target in flatten((args[:1] if op_tables.writes_first(func, kwargs) else (), kwargs.get("out")))[0]:
                 self.context.readings.note_write(self.run.kept, target)
+                if self.run.verified is not None:
+                    self.run.verified.note_write(target)
         if self.stand_ins.any:
             return self.stand_ins.operation(func, operation_name(func), tensors, spec, self._compute)
         return self._compute(func, args, kwargs, tensors)

@@ -86,6 +86,7 @@ class _Host:
     def __init__(self, context: ProgramContext, layer: MappedLayer, run: RunState, weight: Tensor) -> None:
         self.context, self.layer, self.run, self.parameters = context, layer, run, context.parameters
         self._weight, self.wants_gradients, self.said = weight, run.wants_gradients, context.edit_list.said
+        self.verified = run.verified
 
     @property
     def layers(self) -> Callable[[], list[tuple[nn.Module, Any]]]:

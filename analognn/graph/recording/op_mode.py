@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,6 +42,7 @@ from analognn.graph.recording.trace import DigitalUse, Frame, ProductUse, is_sea
 _TORCHS_ATTENTION = F.multi_head_attention_forward
 _ATTENTION = inspect.signature(_TORCHS_ATTENTION)
 _RECURRENT = {*unroll_rnn.KINDS, *(f"{kind}_cell" for kind in unroll_rnn.KINDS)}
+_PLAIN_VALUES = {int, float, bool, str, type(None), torch.Size, torch.dtype, torch.device}
 
 
 class Found(NamedTuple):
@@ -171,6 +173,21 @@ class ProductFinder(TorchFunctionMode):
         finally:
             self._projection = None
 
+    def is_on_data_alone(self, func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        """A quick yes for most operations, in which neither `find` nor `note_origins` would see anything."""
+        if not (args and _passes_data_on(func) and type(args[0]) is Tensor):
+            return False
+        values = [*args, *kwargs.values()]
+        for value in values:
+            if (kind := type(value)) is Tensor:
+                if self.origin(value) is not DATA:
+                    return False
+            elif kind is tuple or kind is list:
+                values += value
+            elif kind not in _PLAIN_VALUES:
+                return False
+        return True
+
     def find(self, func: Any, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Found | None:
         """The products with a weight that an operation consists of. If there are none, notes what stays digital."""
         origins = [self.origin(tensor) for tensor in tensors]
@@ -283,6 +300,11 @@ class ProductFinder(TorchFunctionMode):
             base = view_base(tensor) if name == "copy" and origin.kind == "weight" else None
             if base is not None and self.origin(base).kind != "data" and self.origin(base).views is None:
                 self.origins[base] = origin  # a weight that is put together piece by piece
+
+
+@functools.lru_cache(maxsize=4096)
+def _passes_data_on(func: Any) -> bool:
+    return not (may_use_a_weight(func, ()) or ignores_values(operation_name(func)))
 
 
 def _opened(function: Any) -> Callable[..., Any]:

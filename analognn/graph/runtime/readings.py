@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage
 from analognn._torch_private import is_plain_eager, memory, version
 from analognn.graph.chip import current_host
 from analognn.kernels.backends.kernel import is_plain
-from analognn.kernels.reductions import bits_of, same_bits
+from analognn.kernels.reductions import bits_of, digest_of, same_bits
 
 
 class _Place(NamedTuple):
@@ -99,15 +99,62 @@ def values_of(tensor: Tensor) -> list[Any]:
     return [one.item() for one in tensor.flatten()] if tensor.ndim else [tensor.item()]  # `tolist` fails in torch.func
 
 
-def is_unchanged(copy: Tensor, tensor: Tensor) -> bool:
-    """`same_bits`, for a lasting copy that is dropped if the answer is no."""
-    host, are_alike = (
-        current_host.get(),
-        (copy.shape, copy.dtype, copy.device) == (tensor.shape, tensor.dtype, tensor.device),
-    )
-    return (
-        host.read(_same, copy, tensor)[0] if host and are_alike and _can_ask(copy, tensor) else same_bits(copy, tensor)
-    )
+class Imprint:
+    """Tells whether a tensor still holds what it did. Version counters miss fused optimisers and writes to `.data`.
+
+    On the CPU it keeps a hash, which takes no memory and half the reading. Elsewhere it keeps a copy, from `copy`.
+    """
+
+    def __init__(self, tensor: Tensor, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> None:
+        self.digest = digest_of(tensor)
+        self.copy = copy(tensor.detach()) if self.digest is None else None
+
+    def matches(self, tensor: Tensor) -> bool:
+        """It is dropped if the answer is no."""
+        host = current_host.get()
+        verified = host.verified if host is not None and is_plain_eager() and is_plain(tensor) else None
+        if verified is not None and verified.has(self, tensor):
+            return True
+        if self.copy is None:
+            same = digest_of(tensor) == self.digest
+        elif (
+            host and (self.copy.shape, self.copy.dtype) == (tensor.shape, tensor.dtype) and _can_ask(self.copy, tensor)
+        ):
+            same = self.copy.device == tensor.device and host.read(_same, self.copy, tensor)[0]
+        else:
+            same = same_bits(self.copy, tensor)
+        if same and verified is not None:
+            verified.add(self, tensor)
+        return same
+
+
+class Verified:
+    """The imprints that have matched during one `generate`, whose every operation the network sees.
+
+    They are not checked again for each token, unless one of those operations has written to their tensor.
+    """
+
+    def __init__(self) -> None:
+        self._places: dict[int, weakref.WeakKeyDictionary[Imprint, _Place]] = {}  # by their memory
+        self._exported: set[int] = set()
+
+    def has(self, imprint: Imprint, tensor: Tensor) -> bool:
+        return (known := self._places.get(memory(tensor))) is not None and known.get(imprint) == _Place.of(tensor)
+
+    def add(self, imprint: Imprint, tensor: Tensor) -> None:
+        if memory(tensor) in self._exported:
+            return
+        if memory(tensor) not in self._places:
+            self._places[memory(tensor)] = weakref.WeakKeyDictionary()
+        self._places[memory(tensor)][imprint] = _Place.of(tensor)
+
+    def note_write(self, tensor: Tensor) -> None:
+        self._places.pop(memory(tensor), None)
+
+    def note_export(self, tensor: Tensor) -> None:
+        """NumPy now has its memory, and may write to it at any time."""
+        self.note_write(tensor)
+        self._exported.add(memory(tensor))
 
 
 def _same(a: Tensor, b: Tensor) -> Tensor:

@@ -95,7 +95,7 @@ class RunState:
     Nothing about a call is kept on modules, so several forward passes may precede a backward pass.
     """
 
-    __slots__ = ("kept", "key", "observer", "probe", "result_spec", "spec", "uses", "wants_gradients")
+    __slots__ = ("kept", "key", "observer", "probe", "result_spec", "spec", "uses", "verified", "wants_gradients")
 
     def __init__(self, key: int | None, spec: Spec, probe: Probe | None = None, observer: Any = None) -> None:
         self.key = key
@@ -106,6 +106,7 @@ class RunState:
         self.result_spec: Spec = TENSOR
         self.uses: dict[object, int] = {}
         self.kept: dict[object, Any] = {}  # what a layer makes once, however often it runs in this call
+        self.verified: Any = None  # shared by the calls that one `generate` makes
 
     def copy(self) -> RunState:
         other = copy.copy(self)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
+from analognn._torch_private import is_plain_eager
 from analognn.hardware.analog_product import analog_product, is_exact
 from analognn.hardware.crossbar.banks import are_joined, banks_of
 from analognn.hardware.crossbar.circuit.bound_management import TileSums, managed
@@ -20,6 +21,8 @@ from analognn.kernels.surrogate import straight_through_shared
 
 if TYPE_CHECKING:
     from analognn.hardware.crossbar.layer import CrossbarLayer
+
+_FEW = 64
 
 
 class _Adder(Protocol):
@@ -73,7 +76,7 @@ class Drive:
         """No tiles, so that an ideal chip gives every bit of the digital layer."""
         layer, whole, total = self._layer, Tiles(self._product, (self._product.rows,)), None
         for drive, _ in layer.coding.passes(x, limit):
-            for matrix, held, scales in self._slices:
+            for matrix, held, scales, _ in self._slices:
                 own_bias = bias if total is None else None
                 if scales is None:
                     sums = self._product(drive, held, own_bias)
@@ -110,7 +113,7 @@ class Drive:
 
     def _readings(self, x: Tensor, limit: Tensor, one: Slice, number: int) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         """Each tile's sums, and the operands of the effects on them."""
-        layer, tiles, (matrix, held, scales) = self._layer, self._tiles, one
+        layer, tiles, (matrix, held, scales, kept) = self._layer, self._tiles, one
         array, needs = layer.array, layer.needs
         if are_joined(tiles, x) and is_exact(array):
             (bank,) = banks = banks_of(tiles, x, straight_through_shared(held, matrix))
@@ -121,7 +124,12 @@ class Drive:
             banks = banks_of(tiles, x.detach(), held) if needs else []
         assert scales is not None
         for bank in banks if needs else ():
-            columns = layer.made_once(f"columns {bank.first} {number}", partial(array.columns, needs, bank, scales))
+            name = f"columns {bank.first} {number}"
+            if kept is None or (columns := kept.get(name)) is None:
+                columns = layer.made_once(name, partial(array.columns, needs, bank, scales))
+                # For a few vectors, as in generating text, deriving them takes longer than multiplying by them.
+                if kept is not None and sums[0].numel() <= _FEW * self._product.outputs and is_plain_eager():
+                    kept[name] = columns
             operands = array.operands(needs, bank, limit, columns)
             while operands:
                 yield sums.pop(0), operands.pop(0)

@@ -282,7 +282,9 @@ class CrossbarLayer(ProgrammedLayer["Crossbar"]):
             (size := Quantile(self._sums.share)).add(x)
             limit = limit * (size.value(x.device) or 1.0)
         passes = self.coding.passes(x.clamp(-limit, limit), limit) if self._streams else [(x, limit)]
-        for (drive, full_scale), (_, held, scales) in itertools.product(passes, expected_slices(self, matrix, tiles)):
+        for (drive, full_scale), (_, held, scales, _) in itertools.product(
+            passes, expected_slices(self, matrix, tiles)
+        ):
             assert scales is not None
             for (tile, start), scale in zip(tiles.placed(held), scales.T, strict=True):
                 self._sums.add(product(drive, tile, start=start) / product.per_output(scale * full_scale))

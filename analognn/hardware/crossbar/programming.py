@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -11,19 +12,28 @@ from torch import Tensor
 from analognn.graph import Product
 from analognn.hardware.crossbar.circuit.tile_cost import row_conductances
 from analognn.hardware.crossbar.circuit.wires import ArrayGrid
+from analognn.hardware.crossbar.devices import PCM, MeasuredDevice, ReRAM
+from analognn.hardware.crossbar.mapping import WeightMapping
+from analognn.hardware.statistics import wide
 from analognn.hardware.tiles import Tiles, cut
-from analognn.kernels import noise_scope, normal, straight_through, uniform
+from analognn.kernels import noise_scope, straight_through
+from analognn.kernels.ir.loop import MAX_ELEMENTS
+from analognn.kernels.rng.draws import draw_from
 
 if TYPE_CHECKING:
     from analognn.hardware.crossbar.layer import CrossbarLayer
 
 # Of programming through the wires. Each leaves about a fifth of the error, in the largest usual array.
 _ROUNDS, _ROUNDS_IN_TRAINING = 12, 2
+_SLAB = 2**17  # weights that are programmed at a time. That takes about twenty times their memory
+
+Slab = tuple[int, int] | None  # of planes that are part of a tile: their first output, and the number in the tile
 
 
 class ProgrammedTiles(NamedTuple):
     slices: list[tuple[Tensor, Tensor]]  # the weights that the chip holds now and their scales, with drift compensation
     row_conductances: Tensor  # [arrays, rows] in µS: all devices that a row drives, which sets the array's energy
+    columns: dict[object, tuple[Tensor, ...]]  # what read noise and IR drop derive from them, once that has been kept
 
 
 def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> ProgrammedTiles:
@@ -32,21 +42,44 @@ def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> Program
         layer.measured.check(layer.name, chip, matrix)
     scales, columns = layer.mapping.scales(matrix, tiles), array_columns(chip, tiles.product)
     slices = [(torch.empty_like(matrix), scales * factor) for factor in layer.mapping.recombination(*chip.window)[0]]
-    rows = []
+    rows, compensates = [], chip.drift_compensation and now != new
     for index, (tile, start) in enumerate(tiles.placed(matrix)):
-        targets = targets_of(layer, tile / scales[:, index, None], columns)
-        aged = _seen(layer, planes := present(layer, targets, index, start, now), columns)
-        rows.append(row_conductances(planes, columns) * chip.microsiemens)
-        del planes
-        compensates = chip.drift_compensation and now != new
-        fresh = _seen(layer, _written(layer, targets, index, new), columns) if compensates else aged
-        for number, (held, slice_scales) in enumerate(slices):
+        aged = [held.narrow(1, start, tile.shape[1]) for held, _ in slices]
+        fresh = [tile.new_empty(tile.shape) for _ in slices] if compensates else []
+        rows.append(tile.new_zeros(len(columns), tile.shape[1], dtype=wide(scales).dtype))
+        for slab in _slabs(layer, tile):
+            targets = targets_of(layer, tile[slab] / scales[slab, index, None], columns)
+            planes = present(layer, targets, index, start, now, (slab.start, len(tile)))
+            rows[-1] += row_conductances(planes, _within(columns, slab)) * chip.microsiemens
+            for part, values in zip(aged, _seen(layer, planes, columns), strict=True):
+                part[slab] = values
+            if compensates:
+                planes = _written(layer, targets, index, new, (slab.start, len(tile)))
+                for part, values in zip(fresh, _seen(layer, planes, columns), strict=True):
+                    part[slab] = values
+        for weights, (_, slice_scales) in zip(aged, slices, strict=True):
             scale = slice_scales[:, index, None]
             if compensates:
-                was = _strength(layer, fresh[number], index, new, tiles.product)
-                scale *= was / _strength(layer, aged[number], index, now, tiles.product)
-            held.narrow(1, start, tile.shape[1]).copy_(aged[number] * scale)
-    return ProgrammedTiles(slices, torch.cat(rows, 1))
+                was = _strength(layer, fresh.pop(0), index, new, tiles.product)
+                scale *= was / _strength(layer, weights, index, now, tiles.product)
+            weights *= scale
+    return ProgrammedTiles(slices, torch.cat(rows, 1), {})
+
+
+def _slabs(layer: CrossbarLayer, tile: Tensor) -> list[slice]:
+    """Some of a tile's outputs at a time, where each device is written by itself. It changes no number."""
+    chip, count = layer.hardware, max(_SLAB // max(tile.shape[1], 1), 1)
+    is_local = chip.wires is None and layer.measured is None and type(layer.mapping) is WeightMapping
+    is_local = is_local and type(chip.device) in (type(None), PCM, ReRAM, MeasuredDevice)
+    if not is_local or 2 * chip.slices * tile.numel() > MAX_ELEMENTS:
+        return [slice(0, len(tile))]
+    return [slice(first, min(first + count, len(tile))) for first in range(0, len(tile), count)]
+
+
+def _within(columns: Sequence[int], slab: slice) -> list[int]:
+    """How many outputs of each array lie in the slab."""
+    edges = (min(max(edge, slab.start), slab.stop) for edge in itertools.accumulate(columns, initial=0))
+    return [last - first for first, last in itertools.pairwise(edges)]
 
 
 def array_columns(chip: Any, product: Product) -> tuple[int, ...]:
@@ -78,25 +111,30 @@ def expected_readings(layer: CrossbarLayer, weights: Tensor, tiles: Tiles) -> li
     return [layer.mapping.to_weights(part, *chip.window) for part in planes.chunk(chip.slices)]
 
 
-def present(layer: CrossbarLayer, targets: Tensor, index: int, start: int, age: float) -> Tensor:
+def present(layer: CrossbarLayer, targets: Tensor, index: int, start: int, age: float, slab: Slab = None) -> Tensor:
     """What the devices of the tile from row `start` on hold at `age`, or were measured to hold."""
-    planes = _written(layer, targets, index, age)
+    planes = _written(layer, targets, index, age, slab)
     if layer.measured is None:
         return planes
     measured = layer.measured.planes.narrow(2, start, planes.shape[2]).to(planes) / layer.hardware.microsiemens
     return torch.where(measured.isnan(), planes, measured)
 
 
-def _written(layer: CrossbarLayer, planes: Tensor, index: int, age: float) -> Tensor:
-    chip, shape = layer.hardware, planes.shape
+def _written(layer: CrossbarLayer, planes: Tensor, index: int, age: float, slab: Slab) -> Tensor:
+    chip, (count, outputs, rows), like = layer.hardware, planes.shape, (planes.dtype, planes.device)
+    first, whole = slab or (0, outputs)
 
-    def draw(name: str, distribution: Callable[..., Tensor] = normal) -> Tensor:
-        return distribution(shape, layer.key(f"tile {index}: {name}"), dtype=planes.dtype, device=planes.device)
+    def draw(name: str, kind: str = "normal") -> Tensor:
+        key = layer.key(f"tile {index}: {name}")
+        if whole == outputs:
+            return draw_from(kind, (count, outputs, rows), key, 0, *like)
+        starts = ((plane * whole + first) * rows for plane in range(count))
+        return torch.stack([draw_from(kind, (outputs, rows), key, start, *like) for start in starts])
 
     if chip.device is not None:
         planes = chip.device.conductance(planes, age, draw)
     if chip.stuck_off or chip.stuck_on:
-        fate, (low, high) = draw("stuck", uniform), chip.window
+        fate, (low, high) = draw("stuck", "uniform"), chip.window
         low = low if chip.on_off_ratio is None else high / chip.on_off_ratio
         planes = planes.masked_fill(fate < chip.stuck_off, low).masked_fill(fate > 1 - chip.stuck_on, high)
     return planes

@@ -26,6 +26,7 @@ class Slice(NamedTuple):
     matrix: Tensor  # what gets the gradient. Only the top slice's, which comes last, leads to the trained weights
     held: Tensor  # in the model's units
     scales: Tensor | None  # [outputs, tiles]: the weight that the tile's unit stands for. None if it is digital
+    columns: dict[object, tuple[Tensor, ...]] | None = None  # the chip's store, if `held` is just as it was programmed
 
 
 def slices_of(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles, aged: Aged | None) -> list[Slice]:
@@ -33,8 +34,12 @@ def slices_of(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles, aged: Aged | N
     if layer.training or not layer.needs_programming:
         slices = expected_slices(layer, matrix, tiles)
     else:
-        *lower, top = layer.programmed(matrix.detach(), tiles.product).slices
-        slices = [*(Slice(held, held, scales) for held, scales in lower), Slice(matrix, *top)]
+        *lower, top = (chip := layer.programmed(matrix.detach(), tiles.product)).slices
+        columns = None if site.is_open else chip.columns
+        slices = [
+            *(Slice(held, held, scales, columns) for held, scales in lower),
+            Slice(matrix, top[0], top[1], columns),
+        ]
     noise = layer.weights if layer.training else None
     if layer.mapping.is_direct:
         return [_disturbed(layer, slices[0], "", tiles, aged, noise, site)]
@@ -82,7 +87,7 @@ def _disturbed(
     site: Any = None,
 ) -> Slice:
     """With training's drift and noise, and then through `site`."""
-    matrix, held, scales = one
+    matrix, held, scales, columns = one
     assert scales is not None
     noise_scales, is_open = scales, site is not None and site.is_open
     if aged is not None:
@@ -100,7 +105,7 @@ def _disturbed(
         size = size if aged is None else layer.made_once("size", partial(unit_of_each_weight, noise_scales, tiles))
         matrix = site(straight_through_shared(held, matrix), unit, noise, None, unit=size[0])
         held = matrix.detach()
-    return Slice(matrix, held, scales)
+    return Slice(matrix, held, scales, columns)
 
 
 @Calculation

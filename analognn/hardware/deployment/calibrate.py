@@ -19,6 +19,7 @@ from analognn.hardware.targets import chip_layers, chip_names, conversions_of, e
 
 # From here on a warning is given. The first is a perplexity that is about 1.35 times the digital one.
 _FAR = {"KL divergence": 0.3, "relative error": 0.5}
+_COMPARED = 2**22  # elements of an output, which are plenty for a warning
 
 
 def calibrate(net: nn.Module, batches: Iterable[Any], *, quantile: float = QUANTILE, adc: bool = False) -> None:
@@ -94,8 +95,8 @@ def _warn_if_far(net: nn.Module, batch: Any) -> None:
         own[call.layer.name].add(Outputs([actual - common], False), Outputs([digital - common], False))
         return y
 
-    digital = passes.run(net, batch, passes.digitally)()
-    whole.add(passes.run(net, batch, compare)(), digital)
+    digital = passes.run(net, batch, passes.digitally)(_COMPARED)
+    whole.add(passes.run(net, batch, compare)(_COMPARED), digital)
     if whole.value is not None and whole.value > _FAR[digital.measure] and own:
         error, name = max((one.value or 0.0, name) for name, one in own.items())
         warn(

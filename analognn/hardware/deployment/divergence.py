@@ -14,7 +14,7 @@ from analognn.hardware.deployment.padding import Padding
 
 _VOCABULARY = 10_000  # entries of an embedding, from which on it is taken for a language model's
 _MOST = 2**26  # elements of one output that are compared
-_AT_ONCE = 2**22
+_AT_ONCE = 2**20
 
 
 class Outputs(NamedTuple):
@@ -28,7 +28,7 @@ class Outputs(NamedTuple):
         return "KL divergence" if self.are_logits else "relative error"
 
 
-def outputs_of(result: Any, padding: Padding, model: nn.Module) -> Outputs:
+def outputs_of(result: Any, padding: Padding, model: nn.Module, most: int = _MOST) -> Outputs:
     """The logits, if the result names some or spans a vocabulary. Otherwise its other tensors, but no loss."""
     named = result.items() if isinstance(result, Mapping) else ()
     logits = [value for key, value in named if str(key).endswith("logits") and isinstance(value, Tensor)]
@@ -41,7 +41,7 @@ def outputs_of(result: Any, padding: Padding, model: nn.Module) -> Outputs:
     # With more axes, as in segmentation, the classes are not the last.
     are_logits = bool(logits) and all(one.shape[-1] > 1 and one.ndim <= 3 for one in logits)
     rows = [padding.vectors(one) for one in (logits if are_logits else tensors)]
-    return Outputs([one[:: math.ceil(one.numel() / _MOST) or 1].clone() for one in rows], are_logits)
+    return Outputs([one[:: math.ceil(one.numel() / most) or 1].clone() for one in rows], are_logits)
 
 
 class Divergence:

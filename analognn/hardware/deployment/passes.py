@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -57,12 +58,12 @@ def only_looking(net: nn.Module, seed: int = 0, *, at_edits: bool = False) -> It
             yield
 
 
-def run(net: nn.Module, batch: Any, compute: Compute, seed: int = 0) -> Callable[[], Outputs]:
+def run(net: nn.Module, batch: Any, compute: Compute, seed: int = 0) -> Callable[..., Outputs]:
     """One call, on a copy of `batch`, in which `compute` gives each layer's result. Returns a way to its outputs."""
     padding = Padding(named_arguments(net, batch))
     with only_looking(net, seed), layers_computed_by(lambda call: compute(call, padding)):
         result = call_with(net, copy_of(batch))
-    return lambda: outputs_of(result, padding, net)
+    return partial(outputs_of, result, padding, net)
 
 
 @contextmanager

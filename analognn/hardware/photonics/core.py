@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +21,8 @@ from analognn.hardware.statistics import TINY, wide
 from analognn.hardware.targets import matrix_for_the_chip
 from analognn.hardware.tiles import Tiles
 from analognn.kernels import Chain, Elementwise, straight_through
+from analognn.kernels.calculation import Calculation
+from analognn.kernels.ir.expr import Expr, where
 from analognn.precision import Quantize, ReducePrecision
 
 R = TypeVar("R", bound=Receiver)
@@ -86,7 +89,7 @@ class PhotonicLayer(ProgrammedLayer[R]):
         with torch.no_grad(), torch.autocast(matrix.device.type, enabled=False):
             transfer = self.transfer(matrix, product)
             # No chip can hold a NaN. It was programmed as 0, and is put back so that a diverged run shows.
-            return torch.where(matrix.isfinite(), transfer.matrix.to(matrix.dtype), matrix), *transfer
+            return _where_finite(matrix, transfer.matrix.to(matrix.dtype)), *transfer
 
     def forward(self, x: Tensor, matrix: Tensor, bias: Tensor | None, product: Product) -> Tensor:
         held, *parts = self.made_once("transfer", partial(self._applied, matrix, product))
@@ -125,6 +128,15 @@ class PhotonicLayer(ProgrammedLayer[R]):
             unit = product.per_output(gains[:, 0] * self.largest_reading).clamp_min(TINY)
             total = total + factor * self.adc(reading, unit=unit)
         return total
+
+
+def _where_finite(matrix: Tensor, held: Tensor) -> Tensor:
+    return torch.where(matrix.isfinite(), held, matrix) if matrix.is_complex() else _held_if_finite(held, matrix)[0]
+
+
+@Calculation
+def _held_if_finite(held: Expr, weight: Expr) -> tuple[Expr]:
+    return (where(weight.abs() < math.inf, held, weight),)
 
 
 def _peak(x: Tensor, product: Product) -> Tensor:

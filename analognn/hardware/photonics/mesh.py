@@ -19,6 +19,7 @@ from analognn.hardware.photonics import clements
 from analognn.hardware.photonics.core import PhotonicLayer, Transfer, converter, finite, working_dtype
 from analognn.hardware.photonics.core_cost import mesh_cost
 from analognn.hardware.photonics.detector import Receiver
+from analognn.hardware.photonics.powers import block_powers
 from analognn.hardware.photonics.sampling import simulate_some
 from analognn.hardware.technology import Technology
 from analognn.hardware.technology.estimate import Estimate, LayerUse
@@ -231,13 +232,9 @@ class MeshLayer(PhotonicLayer[MZIMesh]):
         A complex layer has a pair for each quadrature behind a 90° hybrid, which gives each pair half of the light. Its
         currents differ by Re z or Im z, and add up to (1 + |z|²) / 2.
         """
-        size, weights = self.hardware.size, transfer.gains.square().sum(1)
-        light = readings = product.per_output(weights)
-        for part in (transfer.matrix, transfer.spill):
-            for start in range(0, part.shape[1], size):
-                field = product(x, part[:, start : start + size], start=first + start)
-                field = field.abs() if field.is_complex() else field
-                light = torch.addcmul(light, field, field)
+        readings = product.per_output(transfer.gains.square().sum(1))
+        parts = [part for part in (transfer.matrix, transfer.spill) if part.shape[1]]
+        light = block_powers(x, parts, product, first, self.hardware.size) + readings
         return (light / 2, readings) if x.is_complex() else (light / 4, readings / 4)
 
     def _splitter_draws(self, blocks: Tensor) -> Tensor | None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +16,15 @@ from analognn.hardware.description import setting
 from analognn.hardware.photonics.core import PhotonicLayer, Transfer, converter, finite, sample_axes, working_dtype
 from analognn.hardware.photonics.core_cost import ring_cost
 from analognn.hardware.photonics.detector import Receiver
+from analognn.hardware.statistics import peaks
 from analognn.hardware.technology import Technology
 from analognn.hardware.technology.estimate import Estimate, LayerUse
 from analognn.kernels import normal
+from analognn.kernels.calculation import Calculation
+from analognn.kernels.ir.expr import Expr, where
 from analognn.nn import GaussianNoise
+
+T = TypeVar("T", Tensor, Expr)
 
 
 @dataclass(frozen=True)
@@ -105,17 +111,35 @@ class RingBank(Receiver):
 
 def add_drop(detuning: Tensor, r: float, a: float) -> tuple[Tensor, Tensor]:
     """Through and drop power of a ring with equal couplers (Bogaerts et al., Silicon microring resonators)."""
-    # Written with sin²(φ/2): the usual form with cos φ cancels to a few digits near resonance.
-    off = 4 * a * r**2 * torch.sin(detuning / 2).square()
+    return _ports(torch.sin(detuning / 2), r, a)
+
+
+def _ports(sine: T, r: float, a: float) -> tuple[T, T]:
+    """From sin(φ/2): the usual form with cos φ cancels to a few digits near resonance."""
+    off = 4 * a * r**2 * (sine * sine)
     denominator = (1 - a * r**2) ** 2 + off
     return (r**2 * (1 - a) ** 2 + off) / denominator, a * (1 - r**2) ** 2 / denominator
 
 
-def detuning_for(weight: Tensor, r: float, a: float) -> Tensor:
-    """The detuning in [0, π] at which drop minus through is `weight`, which must be within the ring's reach."""
+def squared_sine(weight: T, r: float, a: float) -> T:
+    """sin²(φ/2) of the detuning φ at which drop minus through is `weight`, which must be within the ring's reach."""
     peak = a * (1 - r**2) ** 2 - r**2 * (1 - a) ** 2
-    square = (peak - weight * (1 - a * r**2) ** 2) / (4 * a * r**2 * (1 + weight))
-    return 2 * torch.asin(square.clamp(0, 1).sqrt())
+    return (peak - weight * (1 - a * r**2) ** 2) / (4 * a * r**2 * (1 + weight))
+
+
+@lru_cache(maxsize=64)
+def _kernels(r: float, a: float) -> tuple[Calculation, Calculation]:
+    """From a trained weight to the sine of half its detuning, and from such a sine to its `Transfer`."""
+
+    def tuned(weight: Expr, gain: Expr, low: Expr, high: Expr) -> tuple[Expr]:
+        weight = (weight / where(gain > 0, gain, 1)).maximum(low).minimum(high)
+        return (squared_sine(weight, r, a).maximum(0).minimum(1).sqrt(),)
+
+    def lit(sine: Expr, gain: Expr) -> tuple[Expr, Expr]:
+        through, drop = _ports(sine, r, a)
+        return gain * (drop - through), gain * gain * (drop + through)
+
+    return Calculation(tuned), Calculation(lit)
 
 
 class RingLayer(PhotonicLayer[RingBank]):
@@ -151,30 +175,33 @@ class RingLayer(PhotonicLayer[RingBank]):
 
     def controls(self, matrix: Tensor, product: Product) -> dict[str, Tensor]:
         """`detuning`, `[outputs, rows]`, in radians, and the digital `gain` of each bank, `[outputs, banks]`."""
-        hardware, (low, high) = self.hardware, self.weight_range
-        matrix = finite(matrix.to(working_dtype(matrix)))
-        size = min(hardware.size, product.rows)
-        banks = F.pad(matrix, (0, -product.rows % size)).unflatten(1, (-1, size))
-        gains = banks.abs().amax(-1, keepdim=True) / (hardware.full_scale or min(-low, high))
-        weights = (banks / torch.where(gains > 0, gains, 1)).flatten(1)[:, : product.rows].clamp(low, high)
-        detuning = detuning_for(weights, hardware.self_coupling, hardware.round_trip)
-        detuning = hardware.max_detuning * self.dac(detuning / hardware.max_detuning)
-        return {"detuning": detuning, "gain": gains.squeeze(-1)}
+        detuning, gains, _ = self._tuned(matrix, product)
+        return {"detuning": detuning, "gain": gains}
 
-    def realise(self, matrix: Tensor, product: Product) -> tuple[Tensor, Tensor]:
-        controls = self.controls(matrix, product)
-        detuning = controls["detuning"]
+    def _tuned(self, matrix: Tensor, product: Product) -> tuple[Tensor, Tensor, Tensor]:
+        """The detunings, the gain of each bank, and that of each ring."""
+        hardware, (low, high) = self.hardware, self.weight_range
+        matrix, size = finite(matrix.to(working_dtype(matrix))).contiguous(), min(hardware.size, product.rows)
+        banks = (F.pad(matrix, (0, -product.rows % size)) if product.rows % size else matrix).unflatten(1, (-1, size))
+        gains = peaks(banks, 0.0) / (hardware.full_scale or min(-low, high))
+        each = gains.expand(banks.shape).flatten(1)[:, : product.rows]
+        (sine,) = _kernels(hardware.self_coupling, hardware.round_trip)[0](matrix, each, numbers=(low, high))
+        detuning = hardware.max_detuning * self.dac(sine.asin().div_(hardware.max_detuning / 2))
+        return detuning, gains.squeeze(-1), each
+
+    def realise(self, matrix: Tensor, product: Product) -> tuple[Tensor, Tensor, Tensor]:
+        detuning, gains, each = self._tuned(matrix, product)
         if self.hardware.detuning_error:
             draws = normal(detuning.shape, self.key("resonances"), dtype=detuning.dtype, device=detuning.device)
-            detuning = detuning + self.hardware.detuning_error * draws
-        return detuning, controls["gain"]
+            detuning = detuning.add(draws, alpha=self.hardware.detuning_error)
+        return detuning, gains, each
 
     def transfer(self, matrix: Tensor, product: Product) -> Transfer:
         # Rings are quick to program, and in training the check for unchanged weights would only stall a GPU.
-        detuning, gains = (self.realise if self.training else self.programmed)(matrix, product)
-        through, drop = add_drop(self.jitter(detuning), self.hardware.self_coupling, self.hardware.round_trip)
-        each = gains.repeat_interleave(min(self.hardware.size, product.rows), dim=1)[:, : product.rows]
-        return Transfer(each * (drop - through), gains, each.square() * (drop + through))
+        detuning, gains, each = (self.realise if self.training else self.programmed)(matrix, product)
+        lit = _kernels(self.hardware.self_coupling, self.hardware.round_trip)[1]
+        held, spill = lit((self.jitter(detuning) / 2).sin_(), each)
+        return Transfer(held, gains, spill)
 
     @property
     def largest_reading(self) -> float:

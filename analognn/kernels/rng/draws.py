@@ -89,6 +89,14 @@ def draw(kind: str, shape: Sequence[int], key: int, dtype: torch.dtype, device: 
     return out.to(dtype)
 
 
+def draw_from(kind: str, shape: Sequence[int], key: int, start: int, dtype: torch.dtype, device: Device) -> Tensor:
+    """The elements from `start` on, of what `normal` or `uniform` gives for `key` and a larger shape."""
+    key = derive(key, 0)
+    return draw(
+        kind, shape, key >> 32 << 32 | (key + start) & 0xFFFFFFFF, dtype, device
+    )  # the index joins the low half
+
+
 def _kernel(kind: str, backend: str) -> Kernel:
     return kernel_for(_LOOPS[kind], backend)
 

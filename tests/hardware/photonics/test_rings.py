@@ -8,7 +8,7 @@ from torch import nn
 
 import analognn as ann
 from analognn.hardware import Product, RingBank, read_phases
-from analognn.hardware.photonics.rings import add_drop, detuning_for
+from analognn.hardware.photonics.rings import add_drop, squared_sine
 
 
 def run(hardware, matrix, x=None):
@@ -52,7 +52,7 @@ def test_a_lossless_ring_keeps_all_power(detuning, r):
 @given(st.floats(0.01, 3), st.floats(0.8, 0.99), st.floats(0.9, 1))
 def test_the_detuning_for_a_weight_gives_that_weight(detuning, r, a):
     through, drop = textbook(torch.tensor(detuning, dtype=torch.float64), r, a)
-    assert detuning_for(drop - through, r, a).item() == pytest.approx(detuning, rel=1e-6)
+    assert 2 * squared_sine(drop - through, r, a).sqrt().asin().item() == pytest.approx(detuning, rel=1e-6)
 
 
 def test_weights_beyond_the_reach_of_a_ring_are_clipped():

@@ -10,6 +10,8 @@ import llvmlite.binding as llvm
 import numba
 
 from analognn.kernels.backends.cpu import intrinsics
+from analognn.kernels.backends.cpu.block_squares import block_squares
+from analognn.kernels.backends.cpu.digest import block_hashes
 from analognn.kernels.backends.cpu.driver import make_driver
 from analognn.kernels.backends.cpu.native import ENTRY, target_machine
 from analognn.kernels.backends.cpu.row_peaks import make_row_peaks
@@ -28,6 +30,14 @@ def compile_row_peaks(real: str) -> bytes:
 
 def compile_same_words() -> bytes:
     return object_code(same_words, 1)
+
+
+def compile_block_hashes() -> bytes:
+    return object_code(block_hashes, 1)
+
+
+def compile_block_squares() -> bytes:
+    return object_code(block_squares, 1)
 
 
 def compile_body(source: str) -> bytes:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import hashlib
 import struct
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +24,7 @@ _address = Tensor.data_ptr
 # Below this many operations (about 10 microseconds' worth), waking other threads costs more than it saves.
 _PARALLEL_OPERATIONS = 500_000
 _MEMORY_OPERATIONS = 10  # what moving an element costs, in the same unit
-_PARALLEL_PEAKS = 1 << 16  # elements
+_PARALLEL_READ = 1 << 16  # the same for work that only reads, in elements
 
 
 def _compiler() -> Any:
@@ -30,35 +33,62 @@ def _compiler() -> Any:
     return compiler
 
 
-def row_peaks(dtype: torch.dtype) -> Callable[[Tensor, Tensor, float], None]:
-    """A function that writes the largest magnitude of each row of a contiguous tensor, or a least value, to another."""
-    real, pack = TYPES[dtype], struct.Struct("6qd").pack
-    routine = Routine(native.address_of(f"row peaks {real}", lambda: _compiler().compile_row_peaks(real)))
+def _shared(name: str, layout: str, build: Callable[[], bytes]) -> Callable[..., None]:
+    """A routine whose arguments follow a thread's share. It is called with the worth of more threads, and those."""
+    routine, pack = Routine(native.address_of(name, build)), struct.Struct(f"2q{layout}").pack
 
-    def launch(x: Tensor, peaks: Tensor, least: float) -> None:
-        arguments, worth = (
-            (peaks.numel(), x.shape[-1], _address(x), _address(peaks), least),
-            x.numel() / _PARALLEL_PEAKS,
-        )
+    def launch(worth: float, *arguments: float) -> None:
         if not (worth >= 1 and routine.run_shared(lambda *share: pack(*share, *arguments), worth)):
             routine.run(pack(0, 0, *arguments))
 
     return launch
 
 
+@functools.cache
+def row_peaks(dtype: torch.dtype) -> Callable[[Tensor, Tensor, float], None]:
+    """A function that writes the largest magnitude of each row of a contiguous tensor, or a least value, to another."""
+    run = _shared(f"row peaks {TYPES[dtype]}", "4qd", lambda: _compiler().compile_row_peaks(TYPES[dtype]))
+
+    def launch(x: Tensor, peaks: Tensor, least: float) -> None:
+        run(x.numel() / _PARALLEL_READ, peaks.numel(), x.shape[-1], _address(x), _address(peaks), least)
+
+    return launch
+
+
 def same_bytes() -> Callable[[Tensor, Tensor], bool]:
     """A function that compares the memory of two dense tensors with one layout, whose size is a multiple of 4 bytes."""
-    routine, pack = (
-        Routine(native.address_of("same words", lambda: _compiler().compile_same_words())),
-        struct.Struct("6q").pack,
-    )
+    run = _shared("same words", "4q", lambda: _compiler().compile_same_words())
 
     def launch(a: Tensor, b: Tensor) -> bool:
         differs, words = ctypes.c_int64(), a.nbytes // 4
-        arguments, worth = (words, _address(a), _address(b), ctypes.addressof(differs)), words / _PARALLEL_PEAKS
-        if not (worth >= 1 and routine.run_shared(lambda *share: pack(*share, *arguments), worth)):
-            routine.run(pack(0, 0, *arguments))
+        run(words / _PARALLEL_READ, words, _address(a), _address(b), ctypes.addressof(differs))
         return not differs.value
+
+    return launch
+
+
+def block_hashes() -> Callable[[Tensor], bytes]:
+    """A function that gives 16 bytes for each 8 KiB of a dense tensor's memory, and then its last odd bytes."""
+    run = _shared("block hashes", "4q", lambda: _compiler().compile_block_hashes())
+    keys = ctypes.create_string_buffer(hashlib.shake_128(b"analognn").digest(16 * layout.HASH_BLOCK))
+
+    def launch(x: Tensor) -> bytes:
+        pairs, rest = divmod(x.nbytes, 8)
+        hashes = array("q", bytes(16 * -(-pairs // layout.HASH_BLOCK)))
+        run(2 * pairs / _PARALLEL_READ, pairs, _address(x), ctypes.addressof(keys), hashes.buffer_info()[0])
+        return hashes.tobytes() + ctypes.string_at(_address(x) + 8 * pairs, rest)
+
+    return launch
+
+
+def block_squares() -> Callable[[Tensor, Tensor, Tensor, int], None]:
+    """A function that adds to the total of `reductions.block_squares`, for contiguous float32 in whole patches."""
+    run = _shared("block squares", "8q", lambda: _compiler().compile_block_squares())
+
+    def launch(total: Tensor, left: Tensor, right: Tensor, size: int) -> None:
+        (batch, rows, columns), inner = total.shape, left.shape[1]
+        addresses = _address(total), _address(left), _address(right)
+        run(total.numel() * inner / _PARALLEL_OPERATIONS, *addresses, batch, rows, inner, columns, size)
 
     return launch
 
@@ -71,6 +101,14 @@ def body_address(loop: Loop) -> int:
 
 def build(loop: Loop) -> Prepare:
     return _with_reductions(loop) if loop.reductions() else _elementwise(loop)
+
+
+def _peak(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Torch takes two passes, but shares a large tensor among its threads."""
+    if x.dtype is not dtype or not x.is_contiguous() or x.numel() > 16 * _PARALLEL_READ:
+        return largest_magnitude(x)
+    row_peaks(dtype)(x.view(-1), found := x.new_empty(()), 0.0)
+    return found
 
 
 def _with_reductions(loop: Loop) -> Prepare:
@@ -89,7 +127,7 @@ def _with_reductions(loop: Loop) -> Prepare:
     def operands(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         if not hasattr(room, "sums"):
             room.sums = [torch.empty((), dtype=loop.dtype, device="cpu") for _ in terms]
-        found = [largest_magnitude(tensors[slot]) for slot in peaks]
+        found = [_peak(tensors[slot], loop.dtype) for slot in peaks]
         rest = [*room.sums, *found, *map(tensors.__getitem__, scalars), *tensors[inputs:]]
         return [*tensors[:inputs], *room.sums], rest
 

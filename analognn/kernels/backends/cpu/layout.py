@@ -13,6 +13,8 @@ from torch import Tensor
 from analognn.kernels.ir.loop import Loop, broadcast_strides, memory_order, row_major_strides
 
 BLOCK = 1024  # elements that a loop handles at a time, so that its buffers stay in the first cache
+HASH_BLOCK = 1024  # 8-byte words that are hashed together, whose keys stay in the first cache
+PATCH_ROWS, PATCH_COLUMNS = 4, 16  # of a product that is held in registers
 
 # A table starts with these, and then the position of each stream's record.
 SIZE, PARTS, STREAMS, RECORDS = range(4)
