@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from timing import interleave, memory_status, ratio
 from torch import nn
-from workloads import ours, training_step, workload
+from workloads import training_step, workload
 
 import analognn as ann
 from analognn.hardware import Crossbar, Wires
@@ -52,6 +52,11 @@ def eliminated(y, kept, gone):
     )
 
 
+def calibrated(chip, model, x):
+    ann.hardware.calibrate(net := ann.convert(model, chip, x), [x[:16]])
+    return net, torch.optim.SGD(net.parameters(), lr=0.01)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=int, default=512)
@@ -76,7 +81,7 @@ def main(argv=None):
     print(f"The two matrices differ by at most {difference:.1e} µS")
 
     chips = {"wires": Crossbar(wires=Wires()), "default": Crossbar(), "no IR drop": Crossbar(ir_drop=0)}
-    build, calls = {name: ours(chip, partial(torch.optim.SGD, lr=0.01)) for name, chip in chips.items()}, {}
+    build, calls = {name: partial(calibrated, chip) for name, chip in chips.items()}, {}
     for name in chips:
         model, x, _ = workload("mlp")
         calls[name] = torch.no_grad()(partial(build[name](model, x)[0].eval(), x))

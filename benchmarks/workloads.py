@@ -1,29 +1,46 @@
 """The models and steps that are timed."""
 
+import functools
+
 import torch
 from torch import nn
 
 import analognn as ann
-from analognn.experiment import build_model
+from analognn.experiment import build_model, load_data
+from analognn.hardware.crossbar.input_range import WARM_UP_STEPS
 
 FAST_CROSSBAR = ann.hardware.Crossbar(read_noise=0, ir_drop=0)
 SHAPES = {"mlp": (1, 28, 28), "cnn": (3, 32, 32), "wide": (1024,), "resnet18": (3, 32, 32)}
 BATCHES = {"mlp": 128, "cnn": 128, "wide": 512, "resnet18": 32}
 
 
-def workload(name, device="cpu", batch=None):
+def images(shape, batch, data_dir):
+    """Real ones: MNIST or CIFAR-10 from `data_dir`, or without it the digits that come with the package, enlarged."""
+    name = "digits" if data_dir is None else "mnist" if shape[0] == 1 else "cifar10"
+    x = _data(name, data_dir).train[:batch][0]
+    return x if x.shape[1:] == shape else nn.functional.interpolate(x, shape[1:]).repeat(1, shape[0], 1, 1)
+
+
+_data = functools.cache(load_data)
+
+
+def workload(name, device="cpu", batch=None, data_dir=None):
     """A model, a batch and its labels; the same at each call."""
     torch.manual_seed(0)
-    if name == "wide":
-        model = nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024))
-    else:
-        model = build_model(name, SHAPES[name])
     batch = batch or BATCHES[name]
-    return (
-        model.to(device),
-        (2 * torch.rand(batch, *SHAPES[name]) - 1).to(device),
-        torch.randint(10, (batch,)).to(device),
-    )
+    if name == "wide":
+        model, x = nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024)), torch.randn(batch, 1024)
+    else:
+        model, x = build_model(name, SHAPES[name]), images(SHAPES[name], batch, data_dir)
+    return model.to(device), x.to(device), torch.randint(10, (batch,)).to(device)
+
+
+def gpt2(blocks, device="cpu", **sizes):
+    """Random weights take as long as trained ones. With 6 blocks, it has the shape of distilgpt2."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    return GPT2LMHeadModel(GPT2Config(n_layer=blocks, **sizes)).to(device).eval()
 
 
 def ours(hardware, optimizer, engine="static", own_code=False):
@@ -32,11 +49,16 @@ def ours(hardware, optimizer, engine="static", own_code=False):
         net.engine = engine
         if own_code:
             model.register_forward_hook(lambda *_: None)
-        if isinstance(hardware, ann.hardware.Crossbar):
-            ann.hardware.calibrate(net, [x[:16]])  # past the warm-up, so that the ranges are being learned
         return net, optimizer(net.parameters())
 
     return build
+
+
+def warmed_up(step, hardware):
+    """A crossbar finds its input ranges in its first 100 steps, and learns them from then on, which costs more."""
+    for _ in range(WARM_UP_STEPS + 5 if isinstance(hardware, ann.hardware.Crossbar) else 3):
+        step()
+    return step
 
 
 def digital(optimizer):

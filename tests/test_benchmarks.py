@@ -30,7 +30,7 @@ def test_a_contender_simulates_the_same_signal_chain(contender, load):
 
 def test_the_speed_table_has_a_row_for_each_chip(load, capsys):
     load("speed").main(["--parts", "training", "--models", "mlp", "--rounds", "2", "--alone", "--devices", "cpu"])
-    assert capsys.readouterr().out.count("| mlp") == 3
+    assert capsys.readouterr().out.count("| mlp") == 7
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
