@@ -1,6 +1,9 @@
-"""One layer's converter has a range that is far too small. The report finds it.
+"""Find the layer that spoils a network on its chip.
 
 python examples/find_the_bad_layer.py
+
+A model is trained on the digits and put on a crossbar. One layer's output converter is then given a range that is far
+too small, so that it clips. The printed tables and the web page both point at that layer. See docs/analysis.md.
 """
 
 import argparse
@@ -17,9 +20,9 @@ from analognn.hardware import Crossbar, calibrate, configure
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--layer", default="fc2", help="the one to spoil")
+    parser.add_argument("--layer", default="fc2", help="the layer to spoil: fc1, fc2 or fc3")
     parser.add_argument("--epochs", type=int, default=20)
-    parser.add_argument("--out", type=Path, default="report.html")
+    parser.add_argument("--out", type=Path, default="report.html", help="the web page to write")
     options = parser.parse_args(argv)
 
     manual_seed(0)

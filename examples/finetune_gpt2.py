@@ -3,8 +3,9 @@
     pip install transformers
     python examples/finetune_gpt2.py
 
-The text is Python's own reference manual, unless --text names a file. Its last tenth is held out. The digital model is
-fine-tuned too, to tell what is gained by learning the text from what is gained by learning the noise.
+The text is Python's own reference manual, unless --text names a file. Its last tenth is held out to measure the
+perplexity, where lower is better. The digital model is fine-tuned too, which shows how much of the gain comes from
+learning the text, and how much from learning to cope with the noise.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import analognn as ann
 
 def with_analog_weights(model, example, bits, noise):
     net = ann.record(model, example, {"use_cache": False})
+    # GPT-2's linear layers are of the class Conv1D. Their outputs lie along axis 1, and each gets its own range.
     weights = [f"{path}.weight" for path, module in model.named_modules() if isinstance(module, Conv1D)]
     net.splice(ann.param(weights), ann.precision.Quantize(bits, "max", axis=1), ann.nn.MultiplicativeNoise(noise))
     return net
@@ -51,9 +53,9 @@ def fine_tune(model, rows, steps):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2, by its name or its folder")
-    parser.add_argument("--text", type=Path)
-    parser.add_argument("--bits", type=int, default=4)
-    parser.add_argument("--noise", type=float, default=0.1, help="relative to each weight")
+    parser.add_argument("--text", type=Path, help="a UTF-8 file to train and test on")
+    parser.add_argument("--bits", type=int, default=4, help="the bits of each weight")
+    parser.add_argument("--noise", type=float, default=0.1, help="its standard deviation, as a share of each weight")
     parser.add_argument("--steps", type=int, default=40)
     options = parser.parse_args(argv)
 
@@ -64,7 +66,7 @@ def main(argv=None):
     held_out = max(len(rows) // 10, 1)
     train, test = rows[:-held_out], rows[-held_out:][:: max(held_out // 32, 1)]
     model = AutoModelForCausalLM.from_pretrained(options.model).to(device)
-    model.get_input_embeddings().requires_grad_(False)  # it stays digital, and is half of the model
+    model.get_input_embeddings().requires_grad_(False)  # frozen: it stays digital, and is half of the weights
 
     def analog(model):
         return with_analog_weights(model, test[:1], options.bits, options.noise)

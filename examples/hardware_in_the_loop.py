@@ -1,8 +1,10 @@
-"""Train through a device in another process that differs from its digital twin.
+"""Train with a device in the loop, and compare that with training on a model of the device alone.
 
     python examples/hardware_in_the_loop.py --data-dir DATA
 
-All three layers of an MLP run on the device. The twin is the plain `nn.Linear`, which knows nothing of its faults.
+The forward pass of all three layers of an MLP runs on a simulated device in another process. The backward pass uses the
+device's twin, a digital model of it. Here the twin is the plain `nn.Linear`, which knows none of the device's faults.
+The script needs the extra `pip install ".[remote]"`. See docs/remote.md.
 """
 
 import argparse
@@ -21,7 +23,7 @@ from analognn.experiment import build_model, evaluate, fit, load_data
 _chip = torch.Generator().manual_seed(1)
 GAIN = 0.8 + 0.2 * torch.randn(256, generator=_chip)  # of each output channel
 OFFSET = 0.5 * torch.randn(256, generator=_chip)
-SATURATION = 8.0  # a twin must model saturation that is much harder than this, or training diverges
+SATURATION = 8.0  # with a much lower limit, training diverges unless the twin saturates too
 NOISE = 0.05
 
 
@@ -56,7 +58,7 @@ def on_device(model, example, endpoint):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", default="mnist", help="mnist, or digits for a quick run")
-    parser.add_argument("--data-dir")
+    parser.add_argument("--data-dir", help="where the data is, or is downloaded to")
     parser.add_argument("--epochs", type=int, default=3)
     options = parser.parse_args(arguments)
 

@@ -1,6 +1,9 @@
 """Train a noisy, low-precision network on MNIST with an ordinary PyTorch loop.
 
 python examples/mnist.py --data-dir DATA
+
+Each layer's inputs, weights and outputs are clipped to [-1, 1], rounded to 33 levels (about 5 bits) and disturbed by
+noise. The loop is kept plain. `analognn train --data mnist` adds a recipe for this chip: see docs/recipes.md.
 """
 
 import argparse
@@ -13,8 +16,8 @@ import analognn as ann
 from analognn.experiment import load_data
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--data", default="mnist", help="or digits, which needs no download")
-parser.add_argument("--data-dir", default="data")
+parser.add_argument("--data", default="mnist", help="mnist, or digits, which needs no download")
+parser.add_argument("--data-dir", default="data", help="where the data is, or is downloaded to")
 parser.add_argument("--epochs", type=int, default=10)
 args = parser.parse_args()
 
@@ -30,7 +33,8 @@ model = nn.Sequential(
     nn.Linear(128, 10),
 ).to(device)
 
-# The only line that differs from digital training.
+# The only line that differs from digital training. The levels are multiples of 1/16, and the noise is strong enough to
+# move half of all values to another level.
 net = ann.convert(model, ann.hardware.SignalChain(precision=16, leakage=0.5), data.example.to(device))
 
 optimizer = torch.optim.Adam(net.parameters(), lr=2e-3)

@@ -1,6 +1,9 @@
 """Train on MNIST with an effect and a backward rule of your own.
 
 python examples/own_effect_and_rule.py --data-dir DATA
+
+An effect changes a signal as hardware would. A backward rule replaces a layer's derivative. docs/effects.md and
+docs/editing.md explain how to write them.
 """
 
 import argparse
@@ -12,7 +15,7 @@ from analognn.experiment import build_model, evaluate, fit, load_data
 
 
 class Amplifier(ann.nn.Elementwise):
-    """It saturates softly at `limit`, and adds noise. The formula is differentiated and fused for you."""
+    """An effect that saturates softly at `limit`, and adds noise. It is differentiated and compiled for you."""
 
     def __init__(self, limit: float, std: float) -> None:
         super().__init__()
@@ -23,14 +26,14 @@ class Amplifier(ann.nn.Elementwise):
 
 
 def sign_feedback(grad, call):
-    """The way back knows only the sign of each weight that the forward pass used."""
+    """A rule that sends the gradient back through the signs of the weights, scaled by their mean magnitude."""
     weight = call.params["weight"]
     return grad @ (weight.sign() * weight.abs().mean())
 
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--data", default="mnist", help="or digits, which needs no download")
-parser.add_argument("--data-dir", default="data")
+parser.add_argument("--data", default="mnist", help="mnist, or digits, which needs no download")
+parser.add_argument("--data-dir", default="data", help="where the data is, or is downloaded to")
 parser.add_argument("--epochs", type=int, default=5)
 args = parser.parse_args()
 

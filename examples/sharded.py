@@ -1,6 +1,8 @@
-"""Train a network on crossbars with its parameters sharded over several processes, and resume it from a checkpoint.
+"""Train a network on crossbars with its parameters sharded over several processes (FSDP2), then save and load it.
 
 torchrun --nproc-per-node 2 examples/sharded.py
+
+It uses the digits, and runs on CPUs if there is no GPU. See docs/workflows.md.
 """
 
 import argparse
@@ -20,7 +22,7 @@ def build(example):
     blocks = [nn.Sequential(nn.Linear(inputs, 128), nn.GELU()) for inputs in (64, 128, 128)]
     model = nn.Sequential(nn.Flatten(), *blocks, nn.Linear(128, 10)).to(example.device)
     net = ann.convert(model, ann.hardware.Crossbar(), example)
-    for module in *blocks, net:
+    for module in *blocks, net:  # convert first, then shard each block, and the network last
         fully_shard(module)
     return net
 
@@ -28,7 +30,7 @@ def build(example):
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--out", default="runs/sharded", help="The checkpoint's folder.")
+    parser.add_argument("--out", default="runs/sharded", help="the checkpoint's folder")
     options = parser.parse_args(arguments)
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
@@ -45,12 +47,12 @@ def main(arguments=None):
             nn.functional.cross_entropy(scores, labels[rank::ranks].to(device)).backward()
             optimizer.step()
 
-    ann.hardware.drift(net, 86_400)
+    ann.hardware.drift(net, 86_400)  # the checkpoint holds the chip's age too
     checkpoint.save(get_model_state_dict(net), checkpoint_id=options.out)
     again = build(example)
     checkpoint.load(state := get_model_state_dict(again), checkpoint_id=options.out)
     set_model_state_dict(again, state)
-    with ann.noise_key(1):
+    with ann.noise_key(1):  # the same noise for both
         trained, loaded = (ann.experiment.evaluate(one, data.test) for one in (net, again))
     if rank == 0:
         print(f"Accuracy after a day on the chip: {trained:.1%}. From the checkpoint: {loaded:.1%}.")
