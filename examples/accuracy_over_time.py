@@ -1,6 +1,10 @@
-"""Plot accuracy against the age of a PCM chip, for digital and hardware-aware training, with and without compensation.
+"""Plot how a network's accuracy falls as its chip of phase-change memory (PCM) ages.
 
-python examples/accuracy_over_time.py --data mnist --data-dir DATA
+    python examples/accuracy_over_time.py --data mnist --data-dir DATA
+
+One network is trained digitally and then put on the chip, and another is trained with the chip's errors, which is
+called hardware-aware. Each is tested with and without drift compensation, the gain that makes up for the fading of the
+weights. That is done on the default chip and on a much worse one. docs/crossbar.md explains the result.
 """
 
 import argparse
@@ -17,7 +21,7 @@ from analognn.hardware import PCM, Crossbar, calibrate, configure, evaluate_chip
 AGES = {"1 s": 1, "1 min": 60, "1 hour": 3600, "1 day": 86_400, "1 month": 30 * 86_400, "1 year": 365 * 86_400}
 CHIPS = {
     "Default chip": Crossbar(),
-    # No real chip: it is made worse until MNIST shows the differences. Training injects more noise to match.
+    # This is no real chip. It was made worse until MNIST shows the differences, with more training noise to match.
     "Harsh chip: 4x device noise, 2x drift, 6-bit ADC": Crossbar(
         device=PCM(programming_noise=4, flicker_noise=4, drift=2), adc_bits=6, train_noise=0.2
     ),
@@ -25,7 +29,7 @@ CHIPS = {
 
 
 def curves(nets, data, chips):
-    """The accuracies in percent at each age, with drift compensation and without."""
+    """With drift compensation and then without: for each age, the accuracy in percent on every chip."""
     for compensated in (True, False):
         rows = []
         for net in nets:
@@ -36,12 +40,12 @@ def curves(nets, data, chips):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", default="digits")
-    parser.add_argument("--data-dir")
-    parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--chips", type=int, default=10)
-    parser.add_argument("--seeds", type=int, default=1, help="networks to train each way")
-    parser.add_argument("--out", default="accuracy_over_time.png")
+    parser.add_argument("--data", default="digits", help="digits, mnist, cifar10 or another data set")
+    parser.add_argument("--data-dir", help="where the data is, or is downloaded to")
+    parser.add_argument("--epochs", type=int, default=10, help="epochs of training")
+    parser.add_argument("--chips", type=int, default=10, help="simulated chips to test each network on")
+    parser.add_argument("--seeds", type=int, default=1, help="networks to train in each of the two ways")
+    parser.add_argument("--out", default="accuracy_over_time.png", help="the picture to write")
     options = parser.parse_args(argv)
 
     data = load_data(options.data, options.data_dir)

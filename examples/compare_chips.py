@@ -1,6 +1,9 @@
-"""Put one model on every kind of chip: as it was trained digitally, and after fine-tuning on that chip.
+"""Compare one model's accuracy on six chips: two signal chains, two crossbars and two photonic cores.
 
-python examples/compare_chips.py --data mnist --data-dir DATA
+    python examples/compare_chips.py --data mnist --data-dir DATA
+
+The model is trained digitally. It is tested on each chip as it is, and again after fine-tuning with that chip's errors.
+docs/hardware.md introduces the chips.
 """
 
 import argparse
@@ -25,7 +28,7 @@ CHIPS = {
 
 
 def accuracy(net, data, chips):
-    """The mean and the standard deviation in percent, over new chips."""
+    """The accuracy in percent on several newly programmed chips, as its mean and its standard deviation."""
     rows = evaluate_chips(net, lambda net: evaluate(net, data.test, 1000), chips=chips)
     values = [100 * row["value"] for row in rows]
     return statistics.mean(values), statistics.pstdev(values)
@@ -33,12 +36,12 @@ def accuracy(net, data, chips):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", default="digits")
-    parser.add_argument("--data-dir")
-    parser.add_argument("--epochs", type=int, default=10, help="of digital training")
-    parser.add_argument("--tuning-epochs", type=int, default=1, help="on each chip")
-    parser.add_argument("--chips", type=int, default=5)
-    parser.add_argument("--out", default="compare_chips.png")
+    parser.add_argument("--data", default="digits", help="digits, mnist, cifar10 or another data set")
+    parser.add_argument("--data-dir", help="where the data is, or is downloaded to")
+    parser.add_argument("--epochs", type=int, default=10, help="epochs of digital training")
+    parser.add_argument("--tuning-epochs", type=int, default=1, help="epochs of fine-tuning on each kind of chip")
+    parser.add_argument("--chips", type=int, default=5, help="simulated chips of each kind to test on")
+    parser.add_argument("--out", default="compare_chips.png", help="the picture to write")
     options = parser.parse_args(argv)
 
     data = load_data(options.data, options.data_dir)

@@ -1,6 +1,10 @@
-"""Put one model on a crossbar, on a mesh and on a ring bank, and compare their accuracy and their cost.
+"""Compare one model's accuracy, energy, latency and area on a memory crossbar and on two kinds of photonic core.
 
-python examples/compare_energy.py --data mnist --data-dir DATA
+    python examples/compare_energy.py --data mnist --data-dir DATA
+
+The model is trained digitally. The crossbar's cost is given for its bare components, and with the overhead of HERMES, a
+chip that was measured. That of the mesh of interferometers is given with heaters, and with micromechanical (MEMS) phase
+shifters, which hold a phase without power. docs/cost.md says what is counted.
 """
 
 import argparse
@@ -16,8 +20,8 @@ from analognn.experiment import build_model, evaluate, fit, load_data
 from analognn.hardware import Crossbar, MZIMesh, RingBank, Technology, calibrate, cost, evaluate_chips
 
 CONVERTERS = {"dac_bits": 8, "adc_bits": 8}
-MESH = MZIMesh(size=8, **CONVERTERS)  # a mesh's laser grows exponentially with its size
-# Each chip, with the technologies in which it is costed. They do not change its accuracy.
+MESH = MZIMesh(size=8, **CONVERTERS)  # small, since the laser's power grows exponentially with the size
+# Each chip, with the technologies to estimate its cost in. A technology does not change the accuracy.
 CHIPS = {
     "crossbar": (Crossbar(rows=256, cols=256, **CONVERTERS), {"": Technology(), " as HERMES": Technology.hermes()}),
     "mesh": (MESH, {", heaters": Technology(), ", MEMS": Technology(heater_power=0)}),
@@ -28,12 +32,12 @@ HEADERS = "chip", "accuracy, %", "std", "nJ an image", "TOPS/W", "latency, ns", 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", default="digits")
-    parser.add_argument("--data-dir")
-    parser.add_argument("--epochs", type=int, default=10, help="of digital training")
-    parser.add_argument("--hidden", type=int, nargs="+", default=[256, 128], help="the widths of the mlp")
-    parser.add_argument("--chips", type=int, default=3)
-    parser.add_argument("--out", default="compare_energy.png")
+    parser.add_argument("--data", default="digits", help="digits, mnist, cifar10 or another data set")
+    parser.add_argument("--data-dir", help="where the data is, or is downloaded to")
+    parser.add_argument("--epochs", type=int, default=10, help="epochs of digital training")
+    parser.add_argument("--hidden", type=int, nargs="+", default=[256, 128], help="the widths of the hidden layers")
+    parser.add_argument("--chips", type=int, default=3, help="simulated chips of each kind to test on")
+    parser.add_argument("--out", default="compare_energy.png", help="the picture to write")
     options = parser.parse_args(argv)
 
     data = load_data(options.data, options.data_dir)

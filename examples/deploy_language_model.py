@@ -4,8 +4,9 @@
     python examples/deploy_language_model.py
     python examples/deploy_language_model.py --model HuggingFaceTB/SmolLM2-135M-Instruct --input-range per_vector
 
-The text is Python's own reference manual, unless --text names a file. The chip is adapted on rows from its first nine
-tenths, and tested on rows from the last. The output layer stays digital unless --head-on-chip is given.
+`calibrate` only sets each layer's input range, and `adapt` also fits digital corrections. Neither trains the model.
+The text is Python's own reference manual, unless --text names a file. It is cut into rows of tokens. The network is
+adapted on rows from its first nine tenths, and tested on rows from the last tenth. docs/pretrained.md has the results.
 """
 
 import argparse
@@ -27,14 +28,19 @@ YEAR = 365 * 86_400
 
 def add_arguments(parser):
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model's name or folder")
-    parser.add_argument("--text", type=Path, help="a file in UTF-8")
-    parser.add_argument("--test-rows", type=int, default=16, help=f"of {LENGTH} tokens")
-    parser.add_argument("--input-range", choices=["static", "per_vector"], default="static")
-    parser.add_argument("--chips", type=int, default=3)
+    parser.add_argument("--text", type=Path, help="a UTF-8 text file to use in place of Python's manual")
+    parser.add_argument("--test-rows", type=int, default=16, help=f"rows of {LENGTH} tokens to test on")
+    parser.add_argument(
+        "--input-range",
+        choices=["static", "per_vector"],
+        default="static",
+        help="one range for each layer, or one for each token",
+    )
+    parser.add_argument("--chips", type=int, default=3, help="simulated chips to test on")
 
 
 def load(options):
-    """The model, and rows of tokens to fit on and to test on."""
+    """Return the model, the rows of tokens to adapt or train on, and those to test on."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     text = options.text.read_text(encoding="utf-8") if options.text else "\n".join(dict.fromkeys(topics.values()))
     tokens = AutoTokenizer.from_pretrained(options.model)(" ".join(text.split()), verbose=False)["input_ids"]
@@ -60,8 +66,8 @@ def perplexity(model, rows):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_arguments(parser)
-    parser.add_argument("--ages", type=float, nargs="+", default=[0, YEAR], help="in seconds")
-    parser.add_argument("--head-on-chip", action="store_true")
+    parser.add_argument("--ages", type=float, nargs="+", default=[0, YEAR], help="times since programming, in seconds")
+    parser.add_argument("--head-on-chip", action="store_true", help="put the output layer on the chip too")
     options = parser.parse_args(argv)
     model, train, test = load(options)
     batches = train[:16].split(2)

@@ -4,8 +4,9 @@
     python examples/deploy_resnet.py --data-dir DATA
     python examples/deploy_resnet.py --model timm/resnet50.a1_in1k --data path/to/images --size 224
 
-The model's last layer is replaced by a linear probe, which is fitted digitally to some of the training images. Then all
-layers go on the chip. It is adapted on training images without their labels, and tested on test images.
+The model first gets a new last layer for the data set's classes, a linear probe, which is fitted digitally. Then all
+layers go on the chip. `calibrate` only sets each layer's input range, and `adapt` also fits digital corrections. Both
+see 200 training images without their labels. docs/pretrained.md has the results.
 """
 
 import argparse
@@ -23,7 +24,7 @@ YEAR = 365 * 86_400
 
 
 def load(options, device):
-    """The model, and a function that gives batches of a split as the model expects them."""
+    """Return the model, the data set, and a function that gives batches of it as the model expects them."""
     data = ann.experiment.load_data(options.data, options.data_dir, pixels="unit")
     source = "local-dir" if Path(options.model).is_dir() else "hf-hub"
     model = timm.create_model(f"{source}:{options.model}", pretrained=True).to(device).eval()
@@ -32,13 +33,13 @@ def load(options, device):
     def batches(split, count):
         for x, labels in split.subset(count).batches(50):
             x = F.interpolate(x.to(device), options.size, mode="bilinear")
-            yield (x - mean) / std, labels.to(device)  # grey becomes three colours
+            yield (x - mean) / std, labels.to(device)  # a grey image broadcasts to three channels
 
     return model, data, batches
 
 
 def fit_probe(model, batches, classes):
-    """Logistic regression on the model's features."""
+    """Replace the last layer by a logistic regression on the model's features."""
     with torch.no_grad():
         pairs = [(model.forward_head(model.forward_features(x), pre_logits=True), labels) for x, labels in batches]
     features, labels = map(torch.cat, zip(*pairs, strict=True))
@@ -63,12 +64,12 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="timm/resnet18.a1_in1k", help="a timm model's name or folder")
     parser.add_argument("--data", default="cifar10", help="a name, or a folder with train/CLASS/* and test/CLASS/*")
-    parser.add_argument("--data-dir")
-    parser.add_argument("--size", type=int, default=96, help="the side that images are scaled to")
-    parser.add_argument("--probe-images", type=int, default=3000)
-    parser.add_argument("--test-images", type=int, default=1000)
-    parser.add_argument("--chips", type=int, default=3)
-    parser.add_argument("--ages", type=float, nargs="+", default=[0, YEAR], help="in seconds")
+    parser.add_argument("--data-dir", help="where the data is, or is downloaded to")
+    parser.add_argument("--size", type=int, default=96, help="the side in pixels that images are scaled to")
+    parser.add_argument("--probe-images", type=int, default=3000, help="training images to fit the last layer to")
+    parser.add_argument("--test-images", type=int, default=1000, help="images to test on")
+    parser.add_argument("--chips", type=int, default=3, help="simulated chips to test on")
+    parser.add_argument("--ages", type=float, nargs="+", default=[0, YEAR], help="times since programming, in seconds")
     options = parser.parse_args(argv)
 
     torch.manual_seed(0)

@@ -4,8 +4,9 @@
     python examples/finetune_on_chip.py
     python examples/finetune_on_chip.py --lora
 
-With --lora the weights on the chip are frozen, and small digital adapters beside them are trained. The same fine-tuning
-is also done digitally, to tell what is gained by learning the text from what is gained by learning the chip.
+A digital copy gets the same fine-tuning. The gap between the two perplexities shows whether the network has learned to
+bear the chip, or has only learned the text. The model and the text are those of deploy_language_model.py.
+docs/pretrained.md has the results.
 """
 
 import argparse
@@ -48,9 +49,9 @@ def fine_tune(model, rows, options):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_arguments(parser)
-    parser.add_argument("--lora", action="store_true")
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--lr", type=float, help="1e-4, or 1e-3 with --lora")
+    parser.add_argument("--lora", action="store_true", help="freeze the chip's weights, and train digital adapters")
+    parser.add_argument("--steps", type=int, default=40, help="steps of fine-tuning")
+    parser.add_argument("--lr", type=float, help="the learning rate; by default 1e-4, or 1e-3 with --lora")
     options = parser.parse_args(argv)
     torch.manual_seed(0)
     model, train, test = load(options)

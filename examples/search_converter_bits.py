@@ -1,9 +1,11 @@
-"""Search the bits of each layer's DACs and ADCs for the `cnn` on a phase-change crossbar.
+"""Search for the converter bits of each layer that give a convolutional network the most accuracy for its energy.
 
-python examples/search_converter_bits.py --data cifar10 --data-dir DATA
+    pip install ".[search]"
+    python examples/search_converter_bits.py --data cifar10 --data-dir DATA
 
-The search sees only training images. Its designs, and the best uniform settings, are then tested on images and on a
-chip that it has never met.
+The network is trained digitally and put on a crossbar. Each layer's input converters (DACs) and output converters
+(ADCs) may have 4, 5, 6 or 8 bits. The search sees only training images. Its designs are then tested on other images and
+on another chip, beside the uniform designs, in which all layers are alike. docs/cost.md has the results.
 """
 
 import argparse
@@ -19,22 +21,22 @@ from analognn.experiment import build_model, evaluate, fit, load_data
 from analognn.hardware import Crossbar, calibrate, evaluate_chips, search
 
 SPACE = {"dac_bits": [4, 5, 6, 8], "adc_bits": [4, 5, 6, 8]}
-QUANTILE = 0.9995  # few bits want a narrower range than the default gives
-TEST_CHIP = 1000
+QUANTILE = 0.9995  # the share of inputs within the range. With few bits, it pays to clip more than by default
+TEST_CHIP = 1000  # the seed of a chip that the search does not use
 BATCH = 32
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", default="digits")
-    parser.add_argument("--data-dir")
-    parser.add_argument("--epochs", type=int, default=1, help="of digital training")
-    parser.add_argument("--trials", type=int, default=50)
-    parser.add_argument("--search-images", type=int, default=192)
-    parser.add_argument("--test-images", type=int, default=3000)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--storage", help="a file from which an interrupted search goes on")
-    parser.add_argument("--out", default="search_converter_bits.png")
+    parser.add_argument("--data", default="digits", help="digits, mnist, cifar10 or another data set")
+    parser.add_argument("--data-dir", help="where the data is, or is downloaded to")
+    parser.add_argument("--epochs", type=int, default=1, help="epochs of digital training")
+    parser.add_argument("--trials", type=int, default=50, help="designs to try")
+    parser.add_argument("--search-images", type=int, default=192, help="training images to score each design on")
+    parser.add_argument("--test-images", type=int, default=3000, help="images to test the final designs on")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the training and of the search")
+    parser.add_argument("--storage", help="a file that keeps the trials, so that an interrupted search can go on")
+    parser.add_argument("--out", default="search_converter_bits.png", help="the picture to write")
     options = parser.parse_args(argv)
     started = time.perf_counter()
 
@@ -80,7 +82,7 @@ def main(argv=None):
 
 
 def report(searched, uniform, baseline):
-    """Each uniform setting meets the design that the search prefers for the same energy, whatever its test says."""
+    """Compare each uniform design with the search's choice for at most that energy, made without the test images."""
     rivals = [[one for one in searched if one[0] <= energy][-1] for energy, *_ in uniform]
     leads = [rival[1] - own[1] for rival, own in zip(rivals, uniform, strict=True)]
     print(f"At a uniform setting's energy, the search leads by {min(leads):+.2f} to {max(leads):+.2f} points.")

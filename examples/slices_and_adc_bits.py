@@ -1,6 +1,10 @@
-"""Plot the accuracy of a digitally trained network against its crossbars' weight slices and ADC bits.
+"""Plot how many bits a crossbar's output converters (ADCs) need, for several ways of storing the weights.
 
-python examples/slices_and_adc_bits.py --data mnist --data-dir DATA --seeds 3
+    python examples/slices_and_adc_bits.py --data mnist --data-dir DATA --seeds 3
+
+The network is trained digitally. Each weight's bits are spread over 1 to 8 arrays, called slices. Its sign is stored by
+a pair of devices (the differential mapping), or by adding a constant to it (the offset mapping). docs/circuits.md
+explains both, and the result.
 """
 
 import argparse
@@ -16,17 +20,17 @@ import analognn as ann
 from analognn.experiment import build_model, evaluate, fit, load_data
 from analognn.hardware import Crossbar, calibrate, evaluate_chips
 
-# A pair of devices holds 9-bit weights as a sign and 8 bits, which these numbers of slices share evenly.
 SLICES = 1, 2, 4, 8
+# The weights' bits. A pair of devices needs none for the sign, so both mappings leave 8 for the slices to share.
 MAPPINGS = {"differential": 9, "offset": 8}
 
 
 def accuracy(models, chip, data, chips):
-    """In percent, for each network on each chip."""
+    """Yield the accuracy in percent of each network on each chip."""
     for model in models:
         net = ann.convert(model, chip, data.example)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "On its chip, this network is far")  # as the coarsest are meant to be
+            warnings.filterwarnings("ignore", "On its chip, this network is far")  # expected with few bits
             calibrate(net, [x for x, _ in data.train.subset(512).batches(128)], adc=True)
         rows = evaluate_chips(net, lambda net: 100 * evaluate(net, data.test, 1000), chips=chips, progress=False)
         yield from (row["value"] for row in rows)
@@ -34,13 +38,13 @@ def accuracy(models, chip, data, chips):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", default="digits")
-    parser.add_argument("--data-dir")
-    parser.add_argument("--bits", type=int, nargs="+", default=[3, 4, 5, 6, 8], help="of the ADC")
-    parser.add_argument("--epochs", type=int, default=5)
-    parser.add_argument("--chips", type=int, default=1, help="for each network")
+    parser.add_argument("--data", default="digits", help="digits, mnist, cifar10 or another data set")
+    parser.add_argument("--data-dir", help="where the data is, or is downloaded to")
+    parser.add_argument("--bits", type=int, nargs="+", default=[3, 4, 5, 6, 8], help="the ADC bits to try")
+    parser.add_argument("--epochs", type=int, default=5, help="epochs of digital training")
+    parser.add_argument("--chips", type=int, default=1, help="simulated chips to test each network on")
     parser.add_argument("--seeds", type=int, default=1, help="networks to train")
-    parser.add_argument("--out", default="slices_and_adc_bits.png")
+    parser.add_argument("--out", default="slices_and_adc_bits.png", help="the picture to write")
     options = parser.parse_args(argv)
 
     data = load_data(options.data, options.data_dir)

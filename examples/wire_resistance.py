@@ -1,6 +1,10 @@
-"""Plot accuracy against the size of a crossbar's arrays, with exact wires, and three ways to meet them.
+"""Plot how the resistance of a crossbar's wires costs accuracy as its arrays grow, and what wins it back.
 
-python examples/wire_resistance.py --data mnist --data-dir DATA --seeds 3
+    python examples/wire_resistance.py --data mnist --data-dir DATA --seeds 3
+
+The network is trained digitally, and the wires are solved exactly. It is tested in three ways: only calibrated, with
+the digital corrections of `adapt`, and after one more epoch of training with the wires. docs/circuits.md explains the
+result.
 """
 
 import argparse
@@ -20,7 +24,7 @@ WAYS = "Digital weights", "After adapt", "Trained with the wires"
 
 
 def accuracies(digital, chip, data, chips):
-    """For each of the `WAYS`, in percent on each chip."""
+    """For each of the `WAYS`, the accuracy in percent on each chip."""
     images = [x for x, _ in data.train.subset(512).batches(128)]
 
     def measure(net, prepare=lambda net: None):
@@ -32,7 +36,7 @@ def accuracies(digital, chip, data, chips):
 
     plain, trained = (ann.convert(copy.deepcopy(digital), chip, data.example) for _ in range(2))
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "On its chip, this network is far")  # as the largest arrays are meant to be
+        warnings.filterwarnings("ignore", "On its chip, this network is far")  # expected on the largest arrays
         calibrate(plain, images)
         calibrate(trained, images)
     fit(trained, data, 1, lr=5e-4, progress=False)
@@ -41,14 +45,14 @@ def accuracies(digital, chip, data, chips):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--data", default="digits")
-    parser.add_argument("--data-dir")
-    parser.add_argument("--sizes", type=int, nargs="+", default=[64, 128, 256, 512])
-    parser.add_argument("--ohms", type=float, nargs="+", default=[0.35, 3.5], help="of a wire between two cells")
-    parser.add_argument("--epochs", type=int, default=5, help="of digital training; one more is made with the wires")
-    parser.add_argument("--chips", type=int, default=1, help="for each network")
+    parser.add_argument("--data", default="digits", help="digits, mnist, cifar10 or another data set")
+    parser.add_argument("--data-dir", help="where the data is, or is downloaded to")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[64, 128, 256, 512], help="array sizes to try")
+    parser.add_argument("--ohms", type=float, nargs="+", default=[0.35, 3.5], help="resistances between two devices")
+    parser.add_argument("--epochs", type=int, default=5, help="epochs of digital training")
+    parser.add_argument("--chips", type=int, default=1, help="simulated chips to test each network on")
     parser.add_argument("--seeds", type=int, default=1, help="networks to train")
-    parser.add_argument("--out", default="wire_resistance.png")
+    parser.add_argument("--out", default="wire_resistance.png", help="the picture to write")
     options = parser.parse_args(argv)
 
     data, models = load_data(options.data, options.data_dir), []
