@@ -53,7 +53,8 @@ def patches_of(x: Tensor, product: Product) -> tuple[Tensor, tuple[int, ...]]:
     taps = _taps(x.shape[dim + 1 :], product.shape[2:], product.transposed, options, x.device)
     pixels = F.pad(x.flatten(dim + 1), (1, 0)).flatten(0, -2)  # the first stands for all padding
     patches = pixels.gather(1, taps.view(1, -1).expand(len(pixels), -1))
-    return patches.view(x.shape[:dim].numel(), product.groups, product.rows, taps[0].numel()), taps.shape[1:]
+    rows = x.shape[dim] // product.groups * product.rows_per_channel
+    return patches.view(x.shape[:dim].numel(), product.groups, rows, taps[0].numel()), taps.shape[1:]
 
 
 @lru_cache(maxsize=64)

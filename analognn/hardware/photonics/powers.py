@@ -21,6 +21,9 @@ def block_powers(x: Tensor, matrices: Sequence[Tensor], product: Product, first:
         vectors = x.reshape(-1, product.rows)[:, rows]
         total = block_squares([vectors] * len(matrices), [one.T[None] for one in matrices], size)
         return total.reshape(*x.shape[:-1], product.outputs)
+    if matrices[0].shape[1] < product.rows:  # a tile needs the patches of its own channels only
+        x, first = product.tile_operands(x, matrices[0], first)[0], first % product.rows_per_channel
+        rows = slice(first, first + matrices[0].shape[1])
     images, totals = x.reshape(-1, *x.shape[dim:]), []
     count = _PATCHES // (images.shape[1:].numel() * product.rows_per_channel) if x.is_cpu else len(images) // 8
     groups = list(zip(*(one.chunk(product.groups) for one in matrices), strict=True))
