@@ -13,8 +13,9 @@ from analognn.hardware.functorch_support import ONE_CHIP, on_plain_tensors
 from analognn.kernels.reductions import digest_of
 from analognn.kernels.runtime.sparse import dense
 
-_SLAB, _MAX_KNOWN = 2**20, 4096
-_known: dict[bytes, int] = {}
+_SLAB = 2**20  # elements that are copied and hashed at a time
+_MAX_KNOWN = 4096
+_known: dict[bytes, int] = {}  # fingerprints, by a hash of their matrix's digest
 
 
 def trained_weights(product: Product) -> Tensor:
@@ -27,7 +28,7 @@ def trained_weights(product: Product) -> Tensor:
 
 @on_plain_tensors(ONE_CHIP)
 def fingerprint_of(matrix: Tensor) -> int:
-    """It is stored, and so is a standard hash. That is slow, so it is remembered by the matrix's quick digest."""
+    """Checkpoints store it, so it is a standard hash. That is slow, and is worked out once for each quick digest."""
     if (digest := digest_of(matrix)) is None:
         return _hashed(matrix)
     key = hashlib.blake2b(repr(digest[:-1]).encode() + digest[-1]).digest()

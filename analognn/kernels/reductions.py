@@ -83,7 +83,10 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 def digest_of(x: Tensor) -> tuple[object, object, object, bytes] | None:
-    """It is equal for two tensors only if they hold the same, but for a chance of 2⁻⁶⁴, and then if they lie alike."""
+    """A quick hash of a tensor's values and layout, or None if it is small or its memory cannot be read here.
+
+    Two tensors that differ have the same one with a chance of 2⁻⁶⁴. Equal values in another layout have another.
+    """
     if x.numel() < _LARGE or x.is_conj() or not _in_memory(x) or not (routine := _routine("block_hashes")):
         return None
     x = x if _is_dense(x) else x.contiguous()

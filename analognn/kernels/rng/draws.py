@@ -92,9 +92,8 @@ def draw(kind: str, shape: Sequence[int], key: int, dtype: torch.dtype, device: 
 def draw_from(kind: str, shape: Sequence[int], key: int, start: int, dtype: torch.dtype, device: Device) -> Tensor:
     """The elements from `start` on, of what `normal` or `uniform` gives for `key` and a larger shape."""
     key = derive(key, 0)
-    return draw(
-        kind, shape, key >> 32 << 32 | (key + start) & 0xFFFFFFFF, dtype, device
-    )  # the index joins the low half
+    low = (key + start) % 2**32  # `random_bits` adds each element's index to the low half of the key
+    return draw(kind, shape, key - key % 2**32 + low, dtype, device)
 
 
 def _kernel(kind: str, backend: str) -> Kernel:

@@ -34,7 +34,10 @@ def _compiler() -> Any:
 
 
 def _shared(name: str, layout: str, build: Callable[[], bytes]) -> Callable[..., None]:
-    """A routine whose arguments follow a thread's share. It is called with the worth of more threads, and those."""
+    """A compiled routine that threads can share. It takes a thread's number, their count, and then `layout`.
+
+    The result is called with the number of threads that the work is worth, and then the arguments in `layout`.
+    """
     routine, pack = Routine(native.address_of(name, build)), struct.Struct(f"2q{layout}").pack
 
     def launch(worth: float, *arguments: float) -> None:
