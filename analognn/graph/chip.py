@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from analognn.graph.runtime.readings import Verified
 
 T = TypeVar("T")
 
@@ -68,7 +71,7 @@ class Host(Protocol):
 
     parameters: Callable[[], Iterable[Tensor]]  # of the whole network
     wants_gradients: bool  # as the call does. They are off inside the `forward` of a user's `autograd.Function`
-    verified: Any  # the weights that need not be checked again, during `generate`. Otherwise None
+    verified: Verified | None  # the weights that need not be checked again, during `generate`. Otherwise None
     said: set[str]  # the warnings that this network gives only once, and has given
 
     @property

@@ -37,7 +37,9 @@ def with_edits(
         with editor.editing():
             if name == "forward" and id(owner) in planner.index.paths:  # it was looked up before it led to the editor
                 return editor.on_call(owner, function, args, kwargs)  # type: ignore[arg-type]
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
+        editor.refuse_stale_chips()
+        return result
 
     def steps(generator: Iterator[Any]) -> Iterator[Any]:
         while (item := planner.exclusively(edited, next, (generator, steps), {})) is not steps:
@@ -77,8 +79,17 @@ class _Method(WholeEditor):
             if held.name in edit.edges.parameters and not edit.edges.backward
         }
         self._applied: list[HeldTensor] = []
-        # Any other method may be a training loop, which could write to the weights through NumPy.
-        self._verified = Verified() if name == "generate" else None
+        # Any other method may be a training loop, which could write to the weights through NumPy. Sharded weights are
+        # filled again for each call, where the network does not see it.
+        self._verified = Verified() if name == "generate" and planner.sharding is None else None
+
+    def refuse_stale_chips(self) -> None:
+        if self._verified is not None and self._verified.missed_a_write():
+            raise GraphError(
+                f"A weight changed during {self._name}() in a way that the network cannot see, such as through a NumPy "
+                "array, or through .data in a splice or another thread. Its chip kept the old values, so the result "
+                "would be wrong. Write to the parameter itself, as in weight.copy_(new) under torch.no_grad()."
+            )
 
     def _begin(self) -> None:
         """At the first call of a module or a chip. A method that computes nothing draws no key and is not refused."""

@@ -1,6 +1,7 @@
 """What a programmed chip keeps, and how it is programmed, change no number and never go stale."""
 
 import hashlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import analognn as ann
+from analognn.graph import converted_layers
 from analognn.graph.runtime import readings
-from analognn.hardware import Crossbar, ReRAM, fingerprint
+from analognn.hardware import Crossbar, CrossbarArray, ReRAM, fingerprint
 from analognn.hardware.crossbar import driving, programming
 from analognn.kernels import use_backend
 from analognn.kernels.reductions import digest_of, same_bits
@@ -73,7 +75,33 @@ def test_programming_in_slabs_changes_no_number(chip, monkeypatch):
         monkeypatch.setattr(programming, "_SLAB", slab)
         ann.hardware.drift(net := programmed(model, x, chip), 86_400)
         found.append([ann.explain(net, None, x).value(ann.on_chip("0", "weights")), ann.hardware.cost(net, x).energy])
-    assert torch.allclose(found[0][0], found[1][0], atol=1e-7) and found[0][1] == pytest.approx(found[1][1], rel=0.01)
+    assert torch.allclose(found[0][0], found[1][0], atol=1e-7)
+    assert found[0][1] == pytest.approx(found[1][1], rel=1e-6, abs=0)
+
+
+def test_weights_in_half_precision_are_programmed_in_single_and_rounded_once():
+    model, x, found = nn.Sequential(nn.Linear(70, 90)).bfloat16(), torch.randn(4, 70), []
+    for dtype in torch.bfloat16, torch.float32:
+        ann.hardware.drift(net := programmed(model.to(dtype), x.to(dtype)), 86_400)
+        (layer,) = converted_layers(net)
+        found.append(layer.module.programmed(layer.product.read(), layer.product).slices[0][0])
+    assert torch.equal(found[0], found[1].bfloat16())
+
+
+def test_an_array_that_was_swapped_in_derives_its_columns_in_every_call():
+    class Counting(CrossbarArray):
+        def columns(self, *arguments):
+            calls.append(1)
+            return super().columns(*arguments)
+
+    class Chip(Crossbar):
+        def build_array(self):
+            return Counting(self)
+
+    calls = []
+    net = programmed(nn.Sequential(nn.Linear(8, 4)), x := torch.randn(1, 8), Chip())
+    output(net, x), output(net, x)
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("change", ["data", "numpy", "drift", "splice", "setting"])
@@ -122,6 +150,7 @@ WRITES = {
     "in place": lambda weight: weight.zero_(),
     "data": lambda weight: weight.data.zero_(),
     "out": lambda weight: torch.mul(weight, 0, out=weight.data),
+    "init": lambda weight: nn.init.constant_(weight.data, 0),
     "foreach": lambda weight: torch._foreach_zero_([weight.data]),
     "assigned": lambda weight: setattr(weight, "data", torch.zeros_like(weight)),
     "numpy": lambda weight: weight.detach().numpy().fill(0),
@@ -129,15 +158,33 @@ WRITES = {
 
 
 @pytest.mark.parametrize("way", WRITES)
-def test_generate_checks_the_weights_once_and_again_after_a_write(way, monkeypatch):
+def test_generate_checks_the_weights_at_both_ends_and_after_a_write(way, monkeypatch):
     net, calls = programmed(Writer(), x := torch.randn(1, 70), Crossbar(out_noise=0.0)), []
     with torch.no_grad():
         net(x)
         monkeypatch.setattr(readings, "digest_of", lambda tensor: calls.append(1) or digest_of(tensor))
         net.generate(x, lambda weight, step: None)
-        assert len(calls) == 1
+        assert len(calls) == 2
         results = net.generate(x, lambda weight, step: WRITES[way](weight) if step == 1 else None)
     assert [bool(one.abs().max() > 0.01) for one in results] == [True, True, False, False]
+
+
+@pytest.mark.parametrize("way", ["earlier array", "thread"])
+def test_generate_refuses_its_result_after_a_write_that_it_could_not_see(way):
+    net = programmed(Writer(), x := torch.randn(1, 70), Crossbar(out_noise=0.0))
+    array = net.layer.weight.detach().numpy()
+
+    def write(weight, step):
+        if step == 1 and way == "thread":
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(WRITES["data"], weight).result()
+        elif step == 1:
+            array.fill(0)
+
+    with torch.no_grad():
+        with pytest.raises(ann.GraphError, match=r"A weight changed during generate\(\)"):
+            net.generate(x, write)
+        assert all(one.abs().max() < 0.01 for one in net.generate(x, write))
 
 
 def test_a_chip_that_was_programmed_on_one_back_end_serves_another():

@@ -133,7 +133,9 @@ class EagerEditor(ProductFinder):
         if tensors and torch.is_inference_mode_enabled() and op_tables.writes_first(func, kwargs):
             self.writes.append(memory(tensors[0]))
         if writes and (self.context.readings in self.run.kept or self.run.verified is not None):
-            for target in flatten((args[:1] if op_tables.writes_first(func, kwargs) else (), kwargs.get("out")))[0]:
+            # The functions of `nn.init` pass their tensor by name.
+            first = (args[:1] or kwargs) if op_tables.writes_first(func, kwargs) else ()
+            for target in flatten((first, kwargs.get("out")))[0]:
                 self.context.readings.note_write(self.run.kept, target)
                 if self.run.verified is not None:
                     self.run.verified.note_write(target)

@@ -4,6 +4,8 @@ In evaluation, each layer on a programmed chip asks whether its weights are stil
 would make the host wait for all the work that it has sent. So at a call's first question, all the questions of the
 last call are put again at once. Such an answer is used if nothing has written to its tensors since they were last
 asked about. Any other question is put when it arises.
+
+`Imprint` is how a layer asks about its weights, on any device. `Verified` spares it most of that during `generate`.
 """
 
 from __future__ import annotations
@@ -102,7 +104,8 @@ def values_of(tensor: Tensor) -> list[Any]:
 class Imprint:
     """Tells whether a tensor still holds what it did. Version counters miss fused optimisers and writes to `.data`.
 
-    On the CPU it keeps a hash, which takes no memory and half the reading. Elsewhere it keeps a copy, from `copy`.
+    Of a large tensor on the CPU it keeps a hash, which takes almost no memory, and a check then reads one tensor and
+    not two. Of any other it keeps a copy, which `copy` makes.
     """
 
     def __init__(self, tensor: Tensor, copy: Callable[[Tensor], Tensor] = Tensor.clone) -> None:
@@ -110,10 +113,10 @@ class Imprint:
         self.copy = copy(tensor.detach()) if self.digest is None else None
 
     def matches(self, tensor: Tensor) -> bool:
-        """It is dropped if the answer is no."""
+        """After a no, the caller must drop this imprint and take a new one."""
         host = current_host.get()
         verified = host.verified if host is not None and is_plain_eager() and is_plain(tensor) else None
-        if verified is not None and verified.has(self, tensor):
+        if verified is not None and verified.vouches_for(self, tensor):
             return True
         if self.copy is None:
             same = digest_of(tensor) == self.digest
@@ -129,16 +132,30 @@ class Imprint:
 
 
 class Verified:
-    """The imprints that have matched during one `generate`, whose every operation the network sees.
+    """The imprints that have matched during one `generate`.
 
-    They are not checked again for each token, unless one of those operations has written to their tensor.
+    They are not checked again for each token, unless their tensor's version has moved or the network has seen an
+    operation write to it. A write can escape both, as one from another thread through `.data` does. So
+    `missed_a_write` checks them once more at the end.
     """
 
     def __init__(self) -> None:
         self._places: dict[int, weakref.WeakKeyDictionary[Imprint, _Place]] = {}  # by their memory
         self._exported: set[int] = set()
+        self._unchecked: weakref.WeakKeyDictionary[Imprint, Tensor] = weakref.WeakKeyDictionary()
 
-    def has(self, imprint: Imprint, tensor: Tensor) -> bool:
+    def vouches_for(self, imprint: Imprint, tensor: Tensor) -> bool:
+        """Whether the check may be left out this time."""
+        if is_known := self._has(imprint, tensor):
+            self._unchecked[imprint] = tensor
+        return is_known
+
+    def missed_a_write(self) -> bool:
+        """Whether a tensor that was vouched for has changed unseen."""
+        unchecked = list(self._unchecked.items())
+        return any(self._has(imprint, tensor) and not imprint.matches(tensor) for imprint, tensor in unchecked)
+
+    def _has(self, imprint: Imprint, tensor: Tensor) -> bool:
         return (known := self._places.get(memory(tensor))) is not None and known.get(imprint) == _Place.of(tensor)
 
     def add(self, imprint: Imprint, tensor: Tensor) -> None:

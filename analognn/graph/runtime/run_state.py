@@ -19,6 +19,7 @@ from analognn.kernels.rng.keys import drawn_key
 
 if TYPE_CHECKING:
     from analognn.graph.edit.sites import Edge
+    from analognn.graph.runtime.readings import Verified
 
 Probe = Callable[["Edge", Tensor], Tensor]
 
@@ -106,7 +107,7 @@ class RunState:
         self.result_spec: Spec = TENSOR
         self.uses: dict[object, int] = {}
         self.kept: dict[object, Any] = {}  # what a layer makes once, however often it runs in this call
-        self.verified: Any = None  # shared by the calls that one `generate` makes
+        self.verified: Verified | None = None  # shared by the calls that one `generate` makes
 
     def copy(self) -> RunState:
         other = copy.copy(self)

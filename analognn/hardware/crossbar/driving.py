@@ -22,7 +22,7 @@ from analognn.kernels.surrogate import straight_through_shared
 if TYPE_CHECKING:
     from analognn.hardware.crossbar.layer import CrossbarLayer
 
-_FEW = 64
+_FEW = 64  # input vectors, up to which a programmed chip keeps what read noise and IR drop derive from its weights
 
 
 class _Adder(Protocol):

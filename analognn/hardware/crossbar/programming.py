@@ -27,13 +27,13 @@ if TYPE_CHECKING:
 _ROUNDS, _ROUNDS_IN_TRAINING = 12, 2
 _SLAB = 2**17  # weights that are programmed at a time. That takes about twenty times their memory
 
-Slab = tuple[int, int] | None  # of planes that are part of a tile: their first output, and the number in the tile
+Slab = tuple[int, int] | None  # where some outputs lie in their tile: the first one's index, and the tile's outputs
 
 
 class ProgrammedTiles(NamedTuple):
     slices: list[tuple[Tensor, Tensor]]  # the weights that the chip holds now and their scales, with drift compensation
     row_conductances: Tensor  # [arrays, rows] in µS: all devices that a row drives, which sets the array's energy
-    columns: dict[object, tuple[Tensor, ...]]  # what read noise and IR drop derive from them, once that has been kept
+    columns: dict[object, tuple[Tensor, ...]]  # what `CrossbarArray.columns` has made of the weights, for reuse
 
 
 def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> ProgrammedTiles:
@@ -44,8 +44,9 @@ def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> Program
     slices = [(torch.empty_like(matrix), scales * factor) for factor in layer.mapping.recombination(*chip.window)[0]]
     rows, compensates = [], chip.drift_compensation and now != new
     for index, (tile, start) in enumerate(tiles.placed(matrix)):
-        aged = [held.narrow(1, start, tile.shape[1]) for held, _ in slices]
-        fresh = [tile.new_empty(tile.shape) for _ in slices] if compensates else []
+        # These are views, except in half precision: that is worked out in single, and rounded only at the end.
+        aged = [wide(held.narrow(1, start, tile.shape[1])) for held, _ in slices]
+        fresh = [part.new_empty(part.shape) for part in aged] if compensates else []
         rows.append(tile.new_zeros(len(columns), tile.shape[1], dtype=wide(scales).dtype))
         for slab in _slabs(layer, tile):
             targets = targets_of(layer, tile[slab] / scales[slab, index, None], columns)
@@ -57,12 +58,12 @@ def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> Program
                 planes = _written(layer, targets, index, new, (slab.start, len(tile)))
                 for part, values in zip(fresh, _seen(layer, planes, columns), strict=True):
                     part[slab] = values
-        for weights, (_, slice_scales) in zip(aged, slices, strict=True):
+        for weights, (held, slice_scales) in zip(aged, slices, strict=True):
             scale = slice_scales[:, index, None]
             if compensates:
                 was = _strength(layer, fresh.pop(0), index, new, tiles.product)
                 scale *= was / _strength(layer, weights, index, now, tiles.product)
-            weights *= scale
+            held.narrow(1, start, tile.shape[1]).copy_(weights.mul_(scale))
     return ProgrammedTiles(slices, torch.cat(rows, 1), {})
 
 

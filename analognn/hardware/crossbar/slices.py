@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from analognn.hardware.crossbar.ageing import Aged
+from analognn.hardware.crossbar.array import CrossbarArray
 from analognn.hardware.crossbar.programming import expected_readings
 from analognn.hardware.tiles import Tiles
 from analognn.kernels import Chain
@@ -26,7 +27,7 @@ class Slice(NamedTuple):
     matrix: Tensor  # what gets the gradient. Only the top slice's, which comes last, leads to the trained weights
     held: Tensor  # in the model's units
     scales: Tensor | None  # [outputs, tiles]: the weight that the tile's unit stands for. None if it is digital
-    columns: dict[object, tuple[Tensor, ...]] | None = None  # the chip's store, if `held` is just as it was programmed
+    columns: dict[object, tuple[Tensor, ...]] | None = None  # those of `ProgrammedTiles`, if nothing changes `held`
 
 
 def slices_of(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles, aged: Aged | None) -> list[Slice]:
@@ -35,7 +36,8 @@ def slices_of(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles, aged: Aged | N
         slices = expected_slices(layer, matrix, tiles)
     else:
         *lower, top = (chip := layer.programmed(matrix.detach(), tiles.product)).slices
-        columns = None if site.is_open else chip.columns
+        # An array that someone has swapped in may derive something else each time.
+        columns = chip.columns if type(layer.array) is CrossbarArray and not site.is_open else None
         slices = [
             *(Slice(held, held, scales, columns) for held, scales in lower),
             Slice(matrix, top[0], top[1], columns),
