@@ -61,8 +61,7 @@ class UpdateRule(Part):
         before, self._peaks = self._peaks, None
         if before is None or before.device != weight.device:
             return
-        limits = _row_limits(before.view(-1, *[1] * (weight.ndim - 1)), *_typical_size(weight))
-        weight.clamp_(*limits)
+        _limited(weight, before.view(-1, *[1] * (weight.ndim - 1)), *_typical_size(weight), weight, update=True)
 
 
 @Calculation
@@ -72,10 +71,10 @@ def _typical_size(weight: Expr) -> tuple[Expr]:
 
 
 @Calculation
-def _row_limits(before: Expr, typical_size: Expr) -> tuple[Expr, Expr]:
+def _limited(weight: Expr, before: Expr, typical_size: Expr, _: Expr) -> tuple[Expr]:
     bound = AUTO_BOUND * typical_size
     limit = where(before > OUTLIER * bound, math.inf, before.maximum(bound))
-    return -limit, limit
+    return (weight.maximum(-limit).minimum(limit),)
 
 
 @Calculation
