@@ -9,6 +9,7 @@ transformers.
 """
 
 import argparse
+import ctypes
 import gc
 import importlib.util
 import json
@@ -115,6 +116,28 @@ def generation(options):
         yield f"The same on {label}: {ratio(times[label], times['digital'])}"
 
 
+def recurrent(options):
+    """The digital LSTM is one fused operation, while a chip is given each of its 40 products in turn."""
+    model, x = nn.LSTM(128, 128).to(options.device), torch.randn(20, 32, 128, device=options.device)
+    nets = {"digital": model} | {label: ann.convert(model, ROWS[label][0], x) for label in ("Crossbar()", "MZIMesh()")}
+    optimizers = {name: ADAM(net.parameters()) for name, net in nets.items()}
+
+    def step(name):
+        optimizers[name].zero_grad()
+        nets[name].train()(x)[0].square().mean().backward()
+        optimizers[name].step()
+
+    @torch.no_grad()
+    def evaluate(name):
+        nets[name].eval()(x)
+
+    warmed_up(partial(step, "Crossbar()"), Crossbar())
+    for work, call in ("A training step", step), ("Inference", evaluate):
+        times = interleave({name: partial(call, name) for name in nets}, options.rounds)
+        base = times.pop("digital")
+        yield from (f"{work} of an LSTM on {label}: {ratio(seconds, base)}" for label, seconds in times.items())
+
+
 def _job(kind, scale):
     """Each grows `scale` times in multiply-adds. Programming is part of it, but for the training steps."""
     torch.manual_seed(0)
@@ -184,6 +207,7 @@ def _job_memory(kind, scale):
     """Above a process that has compiled the kernels and freed what that took."""
     _job(kind, 1)()
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the small job would fit into what glibc has kept, and seem to need nothing
     idle = memory_status("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
     for job in [_job(kind, scale)] * 2:
@@ -200,7 +224,7 @@ def _first_step():
     return time.perf_counter() - start
 
 
-PARTS = {part.__name__: part for part in (training, inference, generation, growth, memory, first_step)}
+PARTS = {part.__name__: part for part in (training, inference, generation, recurrent, growth, memory, first_step)}
 CHILDREN = {"first": _first_step, "peak": _peak_memory, "job": _job_memory}
 
 
