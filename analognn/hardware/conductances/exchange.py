@@ -103,7 +103,10 @@ def crossbar_layers(net: nn.Module, caller: str, only: Any) -> dict[str, Any]:
     found = {n: one for n, one in layers_by_name(net, caller, only).items() if isinstance(one.module, CrossbarLayer)}
     if not found:
         among = "" if only is None else f" among {only!r}"
-        raise GraphError(f"{caller} found no layer on a Crossbar{among}. For a photonic core, use read_phases.")
+        raise GraphError(
+            f"{caller} found no layer on a Crossbar{among}. For a photonic core, use read_phases. What a "
+            "PulsedCrossbar holds is in the model's own weights."
+        )
     return found
 
 
