@@ -87,7 +87,10 @@ def convert(
     skip: Selector | None = None,
     strict: bool = False,
 ) -> Network:
-    """Put each product of a model with a weight matrix on a simulated chip.
+    """Put a model's layers on a simulated chip.
+
+    Every multiplication of data by a weight matrix moves to the chip, as in linear, convolution, attention and
+    recurrent layers. The manual calls each one a product. The rest stays digital, and `net.summary()` lists both.
 
     The weights are shared with the model, and not copied. So training the network changes `model` too, as does a
     crossbar's clipping. Convert `copy.deepcopy(model)` to keep the original.

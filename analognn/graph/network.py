@@ -92,7 +92,11 @@ class Network(nn.Module):
 
     @property
     def engine(self) -> str:
-        """ "static" for speed, or "stepwise" for a detached tensor on every edge. The results are the same."""
+        """The engine that runs the network, which can be set at any time.
+
+        "static" is the default and the faster one. "stepwise" runs each node on detached tensors, and walks the
+        backward graph itself. The results are the same.
+        """
         return self._engine
 
     @engine.setter
@@ -103,12 +107,19 @@ class Network(nn.Module):
 
     @property
     def forward_graph(self) -> nx.MultiDiGraph[str]:
-        """Calls, operations, parameters and spliced effects, for the recorded input. Read-only."""
+        """The forward pass on the recorded input, as a read-only networkx graph.
+
+        Its nodes are calls of modules, torch operations, parameters and spliced effects.
+        """
         return self._planner.example_plan().view(networkx_graphs.forward_graph)
 
     @property
     def backward_graph(self) -> nx.MultiDiGraph[str]:
-        """Derivatives, rules, gradient effects, sums, routes and stops, for the recorded input. Read-only."""
+        """The backward pass on the recorded input, as a read-only networkx graph.
+
+        Its nodes are derivatives, backward rules, effects on gradients, sums of gradients, routes, and the places where
+        a gradient stops.
+        """
         return self._planner.example_plan().view(networkx_graphs.backward_graph)
 
     @property
@@ -251,6 +262,7 @@ class Network(nn.Module):
 
     @property
     def training(self) -> bool:
+        """Whether the network is in training mode. It shares this flag with `source`."""
         return self.source.training
 
     @training.setter

@@ -81,17 +81,19 @@ class Product:
 
     @cached_property
     def outputs(self) -> int:
+        """The number of outputs, which for a convolution is that of its output channels."""
         if self.transposed:
             return self.shape[1] * self.groups
         return self.shape[0]
 
     @cached_property
     def rows(self) -> int:
+        """The number of inputs that each output adds up."""
         return (self.shape[0] // self.groups if self.transposed else self.shape[1]) * self.rows_per_channel
 
     @cached_property
     def channels(self) -> int:
-        """Of the input, in all groups."""
+        """The number of input channels, in all groups together."""
         return self.shape[0] if self.transposed else self.shape[1] * self.groups
 
     @cached_property
@@ -175,6 +177,7 @@ class Product:
             reports.append((self, matrix.detach(), None if bias is None else bias.detach()))
 
     def to_matrix(self, weight: Tensor) -> Tensor:
+        """Rearrange a tensor that is shaped like the layer's weight into a matrix of `outputs` x `rows`."""
         if len(self.shape) == 2:
             return weight.T if self.transposed else weight
         if self.transposed:
@@ -182,6 +185,7 @@ class Product:
         return weight.reshape(self.outputs, -1 if weight.numel() else self.rows)
 
     def to_weight(self, matrix: Tensor) -> Tensor:
+        """Rearrange such a matrix into the shape of the layer's weight. This is the inverse of `to_matrix`."""
         if len(self.shape) == 2:
             return matrix.T if self.transposed else matrix
         weight = matrix.reshape(len(matrix), -1, *self.shape[2:])

@@ -37,18 +37,19 @@ class Calibration(NamedTuple):
 class ChipLayer(nn.Module, Generic[H]):
     """One layer on a chip. A subclass defines `forward(x, matrix, bias, product)`, and the hooks that apply to it.
 
-    | Function | Hook |
-    |---|---|
-    | `configure` | `check_settings(hardware)`, `configure(hardware)` |
-    | `calibrate` | `calibration()`, `has_input_range`, `calibration_options` |
-    | `read_ranges`, `write_ranges`, `adapt` | `read_input_range()`, `write_input_range(value)` |
-    | `program` | `program(seed, product)` |
-    | `drift` | `ages`, `check_age(seconds)`, `drift(seconds, product)` |
-    | `on_chip` | `chip_points(product)` |
-    | `summary` | `describe_tiles(product)` |
-    | `cost`, `search` | `cost(use, technology)`, `step_cost(use, technology)` |
-    | A CUDA graph's capture | `capture_obstacle` |
-    | `convert` | `takes_complex`, `share_lost(product)` |
+    A hook is a method or property that the library's functions ask the layer for. All are optional:
+
+    - `ann.hardware.configure` uses `check_settings` and `configure`.
+    - `ann.hardware.calibrate` uses `calibration`, `has_input_range` and `calibration_options`.
+    - `ann.hardware.read_ranges`, `ann.hardware.write_ranges` and `ann.hardware.adapt` use `read_input_range` and
+      `write_input_range`.
+    - `ann.hardware.program` uses `program`.
+    - `ann.hardware.drift` uses `ages`, `check_age` and `drift`.
+    - `ann.hardware.cost` and `ann.hardware.search` use `cost` and `step_cost`.
+    - `ann.convert` uses `takes_complex` and `share_lost`.
+    - `ann.on_chip` uses `chip_points`.
+    - `net.summary()` uses `describe_tiles`.
+    - The capture of a CUDA graph uses `capture_obstacle`.
 
     Args:
         hardware: The chip's description, kept as `self.hardware`.
@@ -98,7 +99,7 @@ class ChipLayer(nn.Module, Generic[H]):
 
     @contextmanager
     def calibration(self) -> Iterator[None]:
-        """Open while `calibrate` runs its batches, in evaluation mode and without gradients.
+        """Give the context that is open while `calibrate` runs its batches, in evaluation mode and without gradients.
 
         Gather statistics in `forward`, and set the ranges after the `yield`, which is reached only on success.
         """
@@ -123,7 +124,7 @@ class ChipLayer(nn.Module, Generic[H]):
         return None
 
     def write_input_range(self, value: float) -> None:
-        """Called only if `has_input_range` is not None."""
+        """Set the input that full scale stands for. It is called only if `has_input_range` is not None."""
         raise GraphError(f'The range of "{display(self.name)}" cannot be set: {type(self).__name__} has no way to.')
 
     @property
@@ -132,7 +133,7 @@ class ChipLayer(nn.Module, Generic[H]):
         return False
 
     def describe_tiles(self, product: Product) -> str:
-        """How its matrix is cut up, for `summary`."""
+        """Say in a few words how the layer's matrix is cut into tiles, for `net.summary()`."""
         return ""
 
     def cost(self, use: LayerUse, technology: Technology) -> Estimate | None:
@@ -163,7 +164,7 @@ class ChipLayer(nn.Module, Generic[H]):
 
     @property
     def ages(self) -> bool:
-        """Whether `drift` applies."""
+        """Whether the layer changes with time, so that `ann.hardware.drift` applies to it."""
         return False
 
     def check_age(self, seconds: float) -> None:
@@ -207,7 +208,7 @@ class ChipLayer(nn.Module, Generic[H]):
             )
 
     def made_once(self, name: str, make: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
-        """`make()`, which gives tensors that follow from the matrix and from noise alone, such as noisy weights.
+        """Call `make()`, which gives tensors that follow from the matrix and from noise alone, such as noisy weights.
 
         In training, all uses of the layer in one call of the network get the same noise under this `name`, and share
         one result for as long as the matrix stays the same. Do not write to it. In evaluation, each use makes its own.

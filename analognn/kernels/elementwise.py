@@ -40,6 +40,7 @@ class Elementwise(Planned):
     else:
 
         def formula(self, x, noise):
+            """Give the effect's result for the input `x`. Take any randomness from `noise`, which is a `Noise`."""
             raise NotImplementedError(f"{type(self).__name__} must define formula(self, x, noise).")
 
     def operands(self, x: Tensor) -> dict[str, Any]:

@@ -142,7 +142,7 @@ def direct_feedback_alignment(
 
     Returns:
         One handle for all the edits. Its `remove()` undoes them, and its `set(...)` changes the settings of the
-            effects.
+        effects.
 
     Raises:
         TypeError: `net` is not a `Network`.

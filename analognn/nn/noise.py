@@ -111,6 +111,7 @@ class GaussianNoise(_Additive):
 
     @property
     def distribution(self) -> distributions.Normal:
+        """The distribution of the noise, from `torch.distributions`."""
         return distributions.Normal(0.0, self._size, validate_args=False)
 
     @staticmethod
@@ -155,6 +156,7 @@ class LaplaceNoise(_Additive):
 
     @property
     def distribution(self) -> distributions.Laplace:
+        """The distribution of the noise, from `torch.distributions`."""
         return distributions.Laplace(0.0, self._size, validate_args=False)
 
     @staticmethod
@@ -198,6 +200,7 @@ class UniformNoise(_Additive):
 
     @property
     def distribution(self) -> distributions.Uniform:
+        """The distribution of the noise, from `torch.distributions`."""
         return distributions.Uniform(-self._size, self._size, validate_args=False)
 
     @staticmethod

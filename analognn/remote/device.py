@@ -42,7 +42,7 @@ def serve(
 
     Returns:
         The running server, whose `endpoint` is the address to connect to. Call its `close()`, or use it in a `with`
-            block.
+        block.
 
     Raises:
         TypeError: `function` cannot be called, or `config` is neither a dict nor a path.

@@ -48,7 +48,7 @@ def serve_history(
 
     Returns:
         The running server, whose `endpoint` is the address to connect to. Call its `close()`, or use it in a `with`
-            block.
+        block.
 
     Raises:
         TypeError: `history` is not a `History`, or `config` is neither a dict nor a path.
@@ -315,7 +315,10 @@ class RemoteHistory(session.Closing):
 
 
 class Subscription(session.Closing):
-    """It has a connection of its own, so that a question which times out does not end it."""
+    """The stream of one output, from `RemoteHistory.subscribe`.
+
+    It has a connection of its own, so that a question which times out does not end it.
+    """
 
     def __init__(self, client: Client, output: str, callback: Callable[[int, Tensor], object]) -> None:
         def receive(sample: zenoh.Sample) -> None:
@@ -331,6 +334,7 @@ class Subscription(session.Closing):
         client.send(client.pack(Message({"ask": "steps"})))  # once this is answered, the server knows of us
 
     def close(self) -> None:
+        """Stop receiving values."""
         with contextlib.suppress(zenoh.ZError):  # it is closed already
             self._subscriber.undeclare()
         self._client.close()

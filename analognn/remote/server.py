@@ -24,7 +24,12 @@ _log = logging.getLogger("analognn.remote")
 
 
 class Server(session.Closing):
-    """A running server. `endpoint` is where it listens. `close()` it, or use it in a `with`."""
+    """A running server, from `serve` or `serve_history`. Call `close()` when done, or use it in a `with` block.
+
+    Attributes:
+        name: What clients call it.
+        endpoint: The address at which it listens, for a client's `connect`.
+    """
 
     def __init__(
         self,

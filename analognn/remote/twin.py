@@ -20,7 +20,13 @@ Tensors = Tensor | Sequence[Tensor]
 
 @dataclass(frozen=True)
 class TwinFit:
-    """Root-mean-square errors, on the pairs that were held out (or on all, if none were)."""
+    """How well `fit_twin` did, on the measurements that were held out, or on all if none were.
+
+    Attributes:
+        error_before: The twin's root-mean-square error before the fit, in the units of the outputs.
+        error: The same after the fit.
+        relative_error: `error` divided by the standard deviation of the measured outputs.
+    """
 
     error_before: float
     error: float
@@ -56,7 +62,7 @@ def fit_twin(
 
     Returns:
         A record of root-mean-square errors. `error_before` and `error` are in the units of the outputs, and
-            `relative_error` is `error` divided by the outputs' standard deviation.
+        `relative_error` is `error` divided by the outputs' standard deviation.
 
     Raises:
         TypeError: The inputs or outputs are not tensors with rows.

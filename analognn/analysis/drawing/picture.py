@@ -29,11 +29,12 @@ class Picture:
         self.dot = dot.to_dot(view)
 
     def to_svg(self) -> str:
+        """Lay the graph out with Graphviz, and give it as SVG text."""
         dot.check_size(self._view)
         return dot.to_svgs([self.dot])[0]
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """The extension chooses the format: .dot, .gv, .svg, .png or .pdf."""
+        """Write the picture to a file. Its extension chooses the format: .dot, .gv, .svg, .png or .pdf."""
         kind = Path(path).suffix.lower().lstrip(".")
         if kind not in ("dot", "gv", "svg", "png", "pdf"):
             raise ValueError(f'"{path}" has no known format. End it in .dot, .gv, .svg, .png or .pdf.')

@@ -85,11 +85,18 @@ class Effect:
 
 @dataclass(frozen=True, eq=False)
 class Explanation:
-    """The record of one step, from `explain`.
+    """The record of one step, from `explain`. `value(site)` and `grad(site)` give the tensors at any of its `sites`.
 
-    `value(site)` and `grad(site)` give the tensors at any of its `sites`. `backward` lists each backward step with its
-    formula, `stops` where gradients end, and `effects` what each effect did. `loss` is None, and there is no backward
-    record, if it was forward only.
+    Attributes:
+        loss: The step's loss. If the step was forward only, it is None, and there is no backward record.
+        values: Each result of a node, by name, with its `shape`, `dtype`, `value` and `grad`.
+        backward: Each backward step, with its `node`, its `rule`, its `formula`, the `incoming` gradients, and its
+            `contributions` to the node's inputs.
+        sums: Each place where several gradients meet, with their `terms` and their `total`.
+        stops: Each place where a gradient ends, with the `reason`, and the `share` of the elements that it ends for.
+        effects: Each effect that ran, with its `formula`, its `derivative`, and the share that it `clipped`.
+        forward_graph: The step's forward graph, as in `net.forward_graph`.
+        backward_graph: Its backward graph.
 
     Example:
         >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
@@ -129,7 +136,10 @@ class Explanation:
         return self._readings.grad(site)
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values. Small tensors are there in full, and large ones as statistics and a histogram."""
+        """Give the record as values that JSON can hold.
+
+        Small tensors are there in full, and large ones as statistics and a histogram.
+        """
         graphs = {"forward": graph_data(self.forward_graph)}
         if self.loss is not None:
             graphs["backward"] = graph_data(self.backward_graph)
@@ -142,6 +152,7 @@ class Explanation:
         return {"format": FORMAT, "graphs": graphs} | to_plain(parts)
 
     def to_json(self) -> str:
+        """Give the result of `to_dict` as JSON text."""
         return json.dumps(self.to_dict(), allow_nan=False)
 
     def to_html(self) -> str:

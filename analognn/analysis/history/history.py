@@ -85,18 +85,20 @@ class History:
 
     @property
     def bytes(self) -> int:
-        """What their tensors take."""
+        """The memory that the tensors of those steps take, in bytes."""
         with self._lock:
             return sum(step.bytes for step in self._kept.values())
 
     def inputs(self, step: int | None = None) -> list[str]:
+        """List the names of the network's inputs in one step, by default the latest."""
         return list(self._step(step).inputs)
 
     def outputs(self, step: int | None = None) -> list[str]:
+        """List the names of the network's outputs in one step, by default the latest."""
         return list(self._step(step).outputs)
 
     def sites(self, step: int | None = None) -> list[str]:
-        """The name of every site, such as "after(fc1)"."""
+        """List the names of the sites, such as "after(fc1)", in one step, by default the latest."""
         return self._step(step).sites()
 
     def value(self, site: Site | str, step: int | None = None) -> Any:

@@ -23,7 +23,18 @@ from analognn.kernels import derive, next_key, observe, stream_id
 
 @dataclass(frozen=True)
 class LayerQuality:
-    """A figure is None where it does not apply, and a ratio is infinite where there is no error."""
+    """One row of a `Diagnosis`. A figure is None where it does not apply, and a ratio is infinite without an error.
+
+    Attributes:
+        layer: The layer's name.
+        snr_db: The signal-to-noise ratio of its output, in dB. It is the power of the digital layer's output over that
+            of the difference, and includes the errors of all earlier layers.
+        own_snr_db: The same ratio when the layer is given the digital model's input, so that only its own error counts.
+        effective_bits: The bits of an ideal converter that does as well, `(own_snr_db - 1.76) / 6.02`.
+        clipped: The largest share of elements that one of its effects clips.
+        clipped_at: The name of that effect.
+        gradient_cosine: The cosine between its parameters' gradient and the digital model's. 1 is the same direction.
+    """
 
     layer: str
     snr_db: float | None  # of its output, with the errors of all layers before it
@@ -36,10 +47,14 @@ class LayerQuality:
 
 @dataclass(frozen=True, eq=False)
 class Diagnosis:
-    """How far each layer is from the digital one, from `diagnose`.
+    """How far each layer is from the digital one, from `diagnose`. It prints as a table.
 
-    Each row of `layers` has a layer's signal-to-noise ratios in dB, its effective bits, the share of its values that
-    clip, and the cosine between its gradient and the digital one. `weakest` and `verdict` name the worst layer.
+    Attributes:
+        layers: A `LayerQuality` for each layer, with its signal-to-noise ratios, its effective bits, the share of its
+            values that clip, and the cosine between its gradient and the digital one.
+        snr_db: The signal-to-noise ratio in dB before and after each layer and at its parameters, by the site's name.
+        clipped: The share of the elements that each effect clips, by the effect's name.
+        outputs: The output of each layer, by the site's name.
 
     Example:
         >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
@@ -62,12 +77,14 @@ class Diagnosis:
 
     @property
     def verdict(self) -> str:
+        """A sentence that names the weakest layer, and says what clips in it."""
         if (row := self.weakest) is None:
             return "No layer differs from the digital model."
         text = f'"{row.layer}" adds most error: its own signal-to-noise ratio is {row.own_snr_db:.1f} dB.'
         return text + (f" {row.clipped_at} clips {row.clipped:.1%} of its values." if row.clipped else "")
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the figures and the verdict as values that JSON can hold."""
         figures = to_plain({"layers": self.layers, "snr_db": self.snr_db, "clipped": self.clipped})
         return figures | {"weakest": self.weakest and self.weakest.layer, "verdict": self.verdict}
 

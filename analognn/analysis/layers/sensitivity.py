@@ -17,10 +17,14 @@ from analognn.hardware.searching.ranking import LayerCost, rank
 
 @dataclass(frozen=True)
 class Ranking:
-    """What each layer's hardware costs, from `sensitivity`, in the units of its metric.
+    """What each layer's hardware costs, from `sensitivity`, in the units of its metric. It prints as a table.
 
-    `digital` and `analog` are the metric with every layer so. `layers` has a row for each, the costliest first. If
-    it is `by` effect, a row's `layer` is the effect's name.
+    Attributes:
+        digital: The metric with every layer digital.
+        analog: The metric with every layer on its hardware.
+        layers: A `LayerCost` for each layer or effect, the costliest first.
+        by: "layer" or "effect", which is what was ranked.
+        note: A remark that is printed under the table. It may be empty.
 
     Example:
         >>> model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(16, 4)
@@ -38,6 +42,7 @@ class Ranking:
 
     @property
     def verdict(self) -> str:
+        """A sentence that names the costliest layer or effect, and gives the metric without it."""
         top = self.layers[0]
         if not top.cost > 0:
             return "No effect lowers the score." if self.by == "effect" else "No layer's hardware lowers the score."
@@ -46,6 +51,7 @@ class Ranking:
         return f'"{top.layer}" costs most: {remedy} takes the score {change}.'
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the figures and the verdict as values that JSON can hold."""
         return to_plain(self) | {"verdict": self.verdict}
 
     def __repr__(self) -> str:

@@ -41,7 +41,7 @@ def load_data(
 
     Returns:
         The data set. It has the splits `train` and `test`, the names of its `classes`, the `shape` of one image, and an
-            `example` batch for `ann.convert`. A split's `batches()` yields images and labels.
+        `example` batch for `ann.convert`. A split's `batches()` yields images and labels.
 
     Raises:
         ExperimentError: The set is unknown, damaged or cannot be downloaded, `pixels` is none of its choices, or `size`

@@ -19,6 +19,11 @@ class Images(Protocol):
 
 @dataclass(frozen=True)
 class Split:
+    """The training or the test images of a data set, with their labels.
+
+    `len(split)` is the number of images. `split[:100]`, or a tensor of indices, gives a batch of images and labels.
+    """
+
     images: Images
     labels: Tensor
     white: int = 255  # the pixel value that maps to 1
@@ -38,7 +43,7 @@ class Split:
         return x.add_(self.black) if self.black else x, self.labels[indices]
 
     def batches(self, batch_size: int = 128, *, shuffle: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
-        """Every image once. Shuffling follows torch's generator."""
+        """Yield images and labels in batches, so that each image comes once. Shuffling follows torch's generator."""
         order = torch.randperm(len(self)) if shuffle else torch.arange(len(self))
         return (self[indices] for indices in order.split(batch_size))
 
@@ -58,6 +63,15 @@ class Split:
 
 @dataclass(frozen=True)
 class Data:
+    """A data set, from `load_data`.
+
+    Attributes:
+        name: Its name.
+        train: The `Split` of the training images.
+        test: The `Split` of the test images.
+        classes: The names of the classes, in the order of their labels.
+    """
+
     name: str
     train: Split
     test: Split

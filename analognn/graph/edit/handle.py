@@ -12,7 +12,7 @@ from analognn.graph.edit.kinds import Edit
 
 
 class Handle:
-    """What an edit returns."""
+    """What an edit such as `net.splice` returns. Keep it to change the edit's settings, or to undo it."""
 
     def __init__(self, edit: Edit, remove: Callable[[Edit], None]) -> None:
         self._edit, self._remove = edit, remove
@@ -23,7 +23,7 @@ class Handle:
 
     @property
     def modules(self) -> list[nn.Module]:
-        """The live copies: one of each module for each match."""
+        """The modules that the edit has put into the network. Each match has its own copy of those that you gave."""
         return list(self._edit.modules()) if self._active else []
 
     def remove(self) -> None:
@@ -33,7 +33,14 @@ class Handle:
             self._active = False
 
     def set(self, **settings: Any) -> None:
-        """Change settings on every copy, and every module inside one, that has them. All change, or none."""
+        """Change settings, as in `handle.set(std=0.01)`. If any value is refused, nothing changes.
+
+        Args:
+            **settings: The new values. Each goes to all of `modules`, and to all modules inside them, that have it.
+
+        Raises:
+            ValueError: No module has such a setting, a value is not allowed, or the edit was removed.
+        """
         if not self._active:
             raise ValueError(f"{self._edit.text} was removed, so set() would change nothing. Make the edit again.")
         inner = [part for module in (*self._edit.modules(), *self._edit.templates) for part in module.modules()]

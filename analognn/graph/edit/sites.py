@@ -20,7 +20,11 @@ ON_CHIP = "<chip>"  # stands for a path where edits are looked up by path
 
 @dataclass(frozen=True)
 class Site:
-    """A name for edges. Make one with `before`, `after`, `between`, `param`, `on_chip` or `grad`."""
+    """A name for places where tensors pass.
+
+    Make one with `before`, `after`, `between`, `param`, `on_chip` or `ann.grad`. It belongs to no network, so one site
+    can be used with several.
+    """
 
     kind: str
     selectors: tuple[Selector, ...]
@@ -100,7 +104,7 @@ def param(glob: str | Sequence[str]) -> Site:
     """Name parameters on their way to their uses. An edit there leaves the stored values alone.
 
     Args:
-        glob: A pattern on the names of `model.named_parameters()`, such as "*.weight", or a list of them.
+        glob: A pattern on the names of `model.named_parameters()`, such as `"*.weight"`, or a list of them.
 
     Returns:
         A site.

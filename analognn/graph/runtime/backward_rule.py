@@ -47,7 +47,14 @@ class Gradients:
 
 @dataclass(frozen=True)
 class Call:
-    """The forward call that a rule is differentiating."""
+    """The forward call that a backward rule is differentiating. The rule gets it as its second argument.
+
+    Attributes:
+        inputs: The call's floating-point arguments, as they were before any write in place.
+        output: What it returned.
+        params: The parameters by their names in the module, with the noisy values that this call used.
+        module: The module that was called. It is None for a torch operation.
+    """
 
     inputs: tuple[Tensor, ...]
     output: Any

@@ -18,7 +18,7 @@ from analognn.kernels import Chain, Elementwise
 
 
 class Schedule(tuple[str, ...]):
-    """The compiled steps, one line each. `%n` is a slot, which holds one tensor."""
+    """The steps from `net.schedule`, one line of text each. In them, `%n` is a slot that holds one tensor."""
 
     title: str
 

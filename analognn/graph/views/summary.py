@@ -19,7 +19,11 @@ from analognn.graph.views.networkx_graphs import describe, hardware_of
 
 
 class Summary(str):
-    """A table that shows as one at the prompt. `analog_share` is the fraction of multiply-accumulates on chips."""
+    """The table of layers from `net.summary()`, as text.
+
+    Attributes:
+        analog_share: The fraction of the multiply-accumulates that are on chips.
+    """
 
     analog_share: float
 

@@ -164,7 +164,7 @@ class Cost:
 
     @property
     def why_unknown(self) -> str:
-        """Empty if the energy is known."""
+        """The reason why the energy is not known, as text. It is empty if the energy is known."""
         if chips := " or ".join(dict.fromkeys(row["hardware"] for row in self.layers if math.isnan(row["time"]))):
             return f"The totals are unknown, because there is no cost model for {chips}."
         if names := [row["layer"] for row in self.layers if math.isnan(row["energy"])]:

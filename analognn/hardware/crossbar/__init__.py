@@ -26,7 +26,12 @@ from analognn.hardware.description import Description, setting
 
 @dataclass(frozen=True)
 class Crossbar(Description):
-    """Tiled in-memory computing: the standard tile of Rasch et al. (Nat. Commun., 2023), with aihwkit's constants.
+    """A chip that multiplies in arrays of memory devices, to give to `ann.convert`.
+
+    A weight matrix is cut into tiles, and each weight is held as the conductance of devices. A DAC (digital-to-analog
+    converter) turns each input into the voltage on a row, the currents add up along each column, and an ADC
+    (analog-to-digital converter) reads each sum. The defaults are the standard tile of Rasch et al. (Nat. Commun.,
+    2023), with aihwkit's constants.
 
     Bounds and noises are in a tile's units, where the input range and each output's largest weight are 1. None, or 0
     for the size of a noise, turns an effect off. To swap a part, subclass it and override one of the `build_*` methods.
@@ -39,7 +44,8 @@ class Crossbar(Description):
         out_bound: A tile's sums saturate here, in the tile's units.
         out_noise: Standard deviation of the noise on each sum, in the tile's units.
         read_noise: Standard deviation of each device's short-term noise at full scale, in the tile's units.
-        ir_drop: The wires' resistance, as a multiple of 0.35 Ω between rows.
+        ir_drop: The wires' resistance, as a multiple of 0.35 Ω between rows. The voltage that is lost along them
+            weakens each sum.
         train_noise: Standard deviation of the noise on the weights in training, in the tile's units.
         clip_sigma: How weights are bounded after each training step. "auto" keeps a step from pushing them past about
             3.5 standard deviations, and cuts none that were larger already. A number clips all to that many standard
@@ -207,7 +213,11 @@ class Crossbar(Description):
         check_circuit(self)
 
     def imperfections(self) -> list[str]:
-        """A table has no other bits and no other bound, so the three are one fault."""
+        """Name the faults that are on in evaluation.
+
+        An ADC from a table has no other bits and no other bound, so `adc`, `adc_bits` and `out_bound` are then one
+        fault.
+        """
         replaced = {"ir_drop": self.wires, "adc_bits": self.adc, "out_bound": self.adc}
         return [name for name in super().imperfections() if replaced.get(name) is None]
 
@@ -222,27 +232,27 @@ class Crossbar(Description):
         return CrossbarLayer(self, product)
 
     def build_range(self) -> InputRange:
-        """The part that scales inputs into the DAC's span."""
+        """Make the `InputRange`, which scales inputs into the DAC's span."""
         return InputRange(self)
 
     def build_mapping(self) -> WeightMapping:
-        """The part that turns weights into conductances."""
+        """Make the `WeightMapping`, which turns weights into conductances."""
         return WeightMapping(self)
 
     def build_coding(self) -> InputCoding:
-        """The part that applies an input to the rows."""
+        """Make the `InputCoding`, which applies an input to the rows."""
         return InputCoding(self)
 
     def build_array(self) -> CrossbarArray:
-        """The part that multiplies."""
+        """Make the `CrossbarArray`, which multiplies."""
         return CrossbarArray(self)
 
     def build_read_out(self) -> ReadOut:
-        """The part that reads a tile's sums."""
+        """Make the `ReadOut`, which reads a tile's sums."""
         return ReadOut(self)
 
     def build_update_rule(self) -> UpdateRule:
-        """The part that acts on the weights after a training step."""
+        """Make the `UpdateRule`, which acts on the weights after a training step."""
         return UpdateRule(self)
 
     def input_effects(self) -> list[nn.Module]:

@@ -14,7 +14,9 @@ WIRE_LOSS = 0.35 * 5e-6  # the resistance of the wire between two rows in Ω, ti
 
 
 class ReadNoise(Elementwise):
-    """Short-term noise of the devices, summed down a column. The operand `power` is Σ |w|·x², in a tile's units.
+    """The short-term noise of the devices, summed down a column, which `Crossbar(read_noise=...)` uses.
+
+    It is called with a tile's sums and the operand `power`, which is `Σ |w|·x²` in a tile's units.
 
     Args:
         std: Standard deviation of one device's noise at full scale, in a tile's units.
@@ -39,9 +41,10 @@ class ReadNoise(Elementwise):
 
 
 class IRDrop(Elementwise):
-    """The signal that is lost along a column's wire.
+    """The signal that is lost along a column's wire, by the formula that `Crossbar(ir_drop=...)` uses.
 
-    For a tile of `rows` rows, the operand `load` is Σ |w|·|x|, and `exposed` is Σ w·x·`exposure(rows)`.
+    It is called with a tile's sums and three operands. `rows` is the tile's number of rows, `load` is `Σ |w|·|x|`, and
+    `exposed` is `Σ w·x·exposure(rows)`.
 
     Args:
         scale: The wire's resistance, as a multiple of 0.35 Ω between rows.

@@ -36,7 +36,7 @@ class WeightMapping(Part):
     """
 
     def scales(self, matrix: Tensor, tiles: Tiles) -> Tensor:
-        """`[outputs, tiles]`: the weight that a device at full scale stands for."""
+        """Give the weight that a device at full scale stands for, as `[outputs, tiles]`."""
         if len(tiles.sizes) == 1:
             return peaks(matrix)
         scales = [peaks(stack) for stack in tiles.stacks(matrix)]

@@ -15,7 +15,19 @@ class RemedyTrial(NamedTuple):
 
 @dataclass(frozen=True)
 class AdaptReport:
-    """Each row compares two trials that differ in one remedy, and have all those that were on at that time."""
+    """What `adapt` tried, and what it kept. It prints as a table.
+
+    Attributes:
+        measure: What the figures are. It is "KL divergence" or "relative error" from the digital model's output, or
+            "metric" for your own.
+        before: That figure with calibration alone.
+        after: That figure at the end.
+        remedies: A row for each remedy, in the order in which they were judged. It has the `remedy`, the figure
+            `without` it and `with_it`, and whether it was `kept`. Both trials of a row have all the other remedies that
+            were on at that time.
+        analog_share: The fraction of the multiply-accumulates that are on chips. It is None for a module that contains
+            several networks.
+    """
 
     measure: str  # "KL divergence", "relative error" or "metric"
     before: float  # with calibration alone
@@ -24,6 +36,7 @@ class AdaptReport:
     analog_share: float | None  # None for a module that contains several networks
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the attributes as a dict of plain values."""
         return asdict(self) | {"remedies": [trial._asdict() for trial in self.remedies]}
 
     def __repr__(self) -> str:

@@ -173,8 +173,14 @@ def read_phases(net: nn.Module, only: Any = None) -> dict[str, dict[str, Tensor]
         only: Modules with their descendants, or the name of a layer. None means all.
 
     Returns:
-        A dict of tensors for each layer, with phases and detunings in radians. `MeshLayer.controls` and
-        `RingLayer.controls` list the entries.
+        A dict of tensors for each layer, with phases and detunings in radians.
+
+        For an `MZIMesh`, light meets `v_theta` and `v_phi` (one for each MZI), `v_output` (one for each waveguide),
+        attenuators that pass `cos(psi)` of the field, and then `u_theta`, `u_phi` and `u_output`. `gain` multiplies a
+        block's readings. These have the leading axes `[groups, output blocks, input blocks]`. `mode` and `column` place
+        each MZI.
+
+        For a `RingBank`, there are `detuning`, as `[outputs, rows]`, and each bank's digital `gain`.
 
     Raises:
         ValueError: No such layer is found.

@@ -47,7 +47,7 @@ class DetectorNoise(Checked, Elementwise):
     of the input, and the gradient passes through unchanged.
 
     A call takes two optional operands that describe other receivers. `light` is the power that makes the shot noise, in
-    the units of the input and |x| if left out: a balanced pair reads a difference but sees the sum. `readings` counts
+    the units of the input and `|x|` if left out: a balanced pair reads a difference but sees the sum. `readings` counts
     the detector readings that were added up in `x`. A reading that was multiplied by g counts g² times in both.
 
     Args:

@@ -47,8 +47,10 @@ class PulsedCrossbar(Description):
         out_bound: A tile's sums saturate here.
         out_noise: Standard deviation of the noise on each sum.
         bound_management: Whether an input vector that saturates the ADC is halved and applied again.
-        backward_dac_bits: That of the backward product. "same" follows the forward product's, and so it does for
-            `backward_adc_bits`, `backward_out_bound` and `backward_out_noise`.
+        backward_dac_bits: `dac_bits` for the backward product. "same" follows the forward product, here and below.
+        backward_adc_bits: `adc_bits` for the backward product.
+        backward_out_bound: `out_bound` for the backward product.
+        backward_out_noise: `out_noise` for the backward product.
         ageing: The memory device whose change with time `drift` applies to the trained weights.
         drift_compensation: Whether an aged layer's output is rescaled to the strength that it had when new.
 

@@ -20,8 +20,8 @@ def count_pulses(net: nn.Module) -> list[dict[str, Any]]:
         net: A network with layers on a `PulsedCrossbar`, or a module that contains one.
 
     Returns:
-        A row for each such layer, for a data frame: its name as `layer`, its number of `weights`, the `steps` that it
-        has made, the `pulses` to its weights' devices, and the `fast_pulses` to its hidden array.
+        A row for each such layer, for a data frame. It has its name as `layer`, its number of `weights`, the `steps`
+        that it has made, the `pulses` to its weights' devices, and the `fast_pulses` to its hidden array.
 
     Raises:
         GraphError: No layer is on a `PulsedCrossbar`.

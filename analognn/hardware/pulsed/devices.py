@@ -30,10 +30,10 @@ class PulsedDevice(Description):
     Args:
         step: The nominal change of a weight by one pulse.
         bound: The nominal largest weight.
-        step_spread: Of the step from device to device, as a share of `step`.
-        bound_spread: Of each bound from device to device, as a share of that bound.
+        step_spread: The spread of the step from device to device, as a share of `step`.
+        bound_spread: The spread of each bound from device to device, as a share of that bound.
         asymmetry: The share of `step` by which the down step is smaller. A negative value makes the up step smaller.
-        asymmetry_spread: Of half the difference between a device's two steps, as a share of `step`.
+        asymmetry_spread: The spread of half the difference between a device's two steps, as a share of `step`.
         pulse_noise: The spread from pulse to pulse, as a share of that pulse's change.
         additive_noise: Whether `pulse_noise` is a share of the device's step instead, and so stays near the bounds.
         write_noise: The spread, in steps, of an error in what is read. Each pulse draws it afresh.
@@ -41,7 +41,7 @@ class PulsedDevice(Description):
         reference: Whether each device is read against its balance point, the state at which its up and down steps are
             equal. Random pulses then pull its weight to zero.
         reference_offset: An error that all references share.
-        reference_spread: Of the references' errors, from device to device.
+        reference_spread: The spread of the references' errors, from device to device.
         lower_bound: The nominal smallest weight, which is negative. None is `-bound`.
         lower_spread: The `bound_spread` of the lower bound. None is the same as that of the upper one.
 

@@ -191,9 +191,10 @@ class AGAD(BufferedUpdate):
 
     From each reading it subtracts the mean of the last readings before the input's sign flipped.
 
+    `TTv2` explains the method, and the settings `fast_lr`, `transfer_lr`, `granularity`, `auto_scale`, `kept`,
+    `transfer_every`, `max_pulses` and `fast_device`.
+
     Args:
-        fast_lr: As for `TTv2`, and so are `transfer_lr`, `granularity`, `auto_scale`, `kept`, `transfer_every`,
-            `max_pulses` and `fast_device`.
         chopping: An input's sign flips after every `1 / chopping` readings of its column, and at most every second.
         tail: The mean gives a new reading the weight `tail` over that number of readings, and at most 1.
 

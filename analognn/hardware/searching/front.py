@@ -78,7 +78,7 @@ class Front(Sequence[DesignPoint]):
         raise ValueError(f"No point reaches a metric of {at_least}. The best has {self.points[-1].metric:.6g}.")
 
     def table(self) -> list[list[str]]:
-        """As text, with its header."""
+        """Give the table of the designs as text, with its header."""
         rows = [["point", "metric", "std", "energy", "settings"]]
         for label, point in (*enumerate(self.points), ("as given", self.original)):
             spread = "" if point.std is None else f"{point.std:.2g}"

@@ -16,6 +16,16 @@ from analognn.graph.introspect import display, parts_of, planner_of, sandboxed
 
 @dataclass(frozen=True)
 class LayerCost:
+    """One row of a `Ranking`.
+
+    Attributes:
+        layer: The name of the layer, or of the effect.
+        cost: The mean of what the digital model loses with only this one analog, and what the analog network gains with
+            only this one digital.
+        alone: The metric with only this one analog.
+        without: The metric with only this one digital.
+    """
+
     layer: str  # or the effect
     cost: float  # the mean of `digital - alone` and `without - analog`
     alone: float  # the metric with only this layer on its hardware

@@ -65,9 +65,15 @@ class SignalChain(Description):
             the whole tensor, and then "_max" to scale the largest magnitude to 1.
         rounding: "nearest" or "stochastic".
         noise: "gaussian", "laplace", "uniform" or "poisson".
-        input_normalization, input_rounding, input_noise: The same three for the input alone, unless they are "same".
-        weight_normalization, weight_rounding, weight_noise: For the weight and the bias alone.
-        output_normalization, output_rounding, output_noise: For the output alone.
+        input_normalization: `normalization` for the input alone. "same" follows the common setting, here and below.
+        input_rounding: `rounding` for the input alone.
+        input_noise: `noise` for the input alone.
+        weight_normalization: `normalization` for the weight and the bias alone.
+        weight_rounding: `rounding` for the weight and the bias alone.
+        weight_noise: `noise` for the weight and the bias alone.
+        output_normalization: `normalization` for the output alone.
+        output_rounding: `rounding` for the output alone.
+        output_noise: `noise` for the output alone.
 
     Raises:
         TypeError: A setting is of the wrong type.
@@ -124,7 +130,10 @@ class SignalChain(Description):
         return [name for name, step in sizes.items() if is_on[name] and any(self._choice(s, step) for s in _SIGNALS)]
 
     def without(self, names: Collection[str]) -> Self:
-        """The noise is measured in levels, so `precision` stays and only the rounding goes."""
+        """Make a copy with some faults off, as `Description.without` does.
+
+        The noise is measured in levels, so `precision` stays and only the rounding goes.
+        """
         steps = [step for name, step in (("precision", "rounding"), ("normalization",) * 2) if name in names]
         off = {f"{signal}_{step}": None for signal in _SIGNALS for step in steps}
         return super().without(set(names) - {"precision"}).replace(**off)

@@ -103,20 +103,20 @@ class Estimate:
         return Estimate(energy, self.time + other.time, *sizes, self.notes + other.notes)
 
     def beside(self, other: Estimate) -> Estimate:
-        """Both at once, on separate hardware."""
+        """Combine this work with other work that runs at the same time, on separate hardware."""
         return replace(self + other, time=max(self.time, other.time))
 
     def copies(self, count: int) -> Estimate:
-        """So many of it, side by side."""
+        """Give the estimate for so many copies of this work, side by side."""
         energy = {name: count * value for name, value in self.energy.items()}
         return Estimate(energy, self.time, count * self.area, count * self.tiles, count * self.capacity, self.notes)
 
     def then(self, other: Estimate) -> Estimate:
-        """Both, one after the other on the same hardware."""
+        """Combine this work with other work that runs after it, on the same hardware."""
         return self + Estimate(other.energy, other.time, notes=other.notes)
 
     def with_overhead(self, technology: Technology) -> Estimate:
-        """For one tile, with the power that it draws beside its components."""
+        """Add the power that one tile draws beside its components."""
         return self + Estimate({"overhead": technology.overhead_power * self.time} if technology.overhead_power else {})
 
 

@@ -129,10 +129,11 @@ class Noise:
         self._draws = 0
 
     def normal(self) -> Tensor:
+        """Draw from the standard normal distribution."""
         return self._next("normal")
 
     def uniform(self) -> Tensor:
-        """In the open interval (0, 1)."""
+        """Draw uniformly from the open interval (0, 1)."""
         return self._next("uniform")
 
     def _next(self, kind: str) -> Tensor:

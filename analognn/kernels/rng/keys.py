@@ -64,7 +64,10 @@ def checked_key(key: int) -> int:
 
 
 class noise_scope:
-    """Inside this context, this thread's effects and `next_key()` count through the sub-keys of one key.
+    """Make the noise of effects repeatable inside this context, on this thread.
+
+    Each effect that draws noise, and each `next_key()`, takes the next of the keys `derive(key, 0)`, `derive(key, 1)`
+    and so on. For a whole network, use `ann.noise_key`.
 
     Args:
         key: A whole number.

@@ -65,7 +65,7 @@ class Wires(Description):
             exact: With False, each wire is a ladder of its own, and the result has a gradient.
 
         Returns:
-            The same shape, in µS: the current in µA that leaves each column for each volt on a row.
+            A tensor of the same shape, in µS. It is the current in µA that leaves each column for each volt on a row.
 
         Raises:
             ValueError: The shape is not such.
