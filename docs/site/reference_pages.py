@@ -17,9 +17,6 @@ PACKAGES = ["analysis", "experiment", "hardware", "nn", "precision", "kernels", 
 MODULES = [analognn, *(getattr(analognn, name) for name in PACKAGES)]
 PUBLIC = {f"{module.__name__}.{name}": getattr(module, name) for module in MODULES for name in module.__all__}
 
-# The arguments and attributes of the docstrings read so far. `drift` is one of them, and a function too.
-_described: set[str] = set()
-
 
 def append_commands(app: Sphinx, docname: str, source: list[str]) -> None:
     if docname == "docs/reference/commands":
@@ -46,8 +43,22 @@ def tidy_entries(app: Sphinx, doctree: nodes.document) -> None:
             paragraph.parent.remove(paragraph)
 
 
-def note_arguments(app: Sphinx, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
-    _described.update(re.findall(r"^ +(\w+): ", "\n".join(lines), re.MULTILINE))
+def tidy_signature(
+    app: Sphinx, what: str, name: str, value: Any, options: Any, signature: str | None, result: str | None
+) -> tuple[str, str | None] | None:
+    """Sphinx garbles a type alias inside a union, and cannot parse the default of a dataclass's factory."""
+    if not signature:
+        return None
+    return re.sub(r"TypeAliasForwardRef\('(\w+)'\)", r"\1", signature).replace("<factory>", "..."), result
+
+
+def arguments_around(node: nodes.Element) -> set[str]:
+    """The names of the arguments of the entries that a node is in. `step` is one of a device, and a function too."""
+    names = set()
+    while node := node.parent:
+        if isinstance(node, addnodes.desc):
+            names |= {re.split("[:=]", argument.astext())[0] for argument in node[0].findall(addnodes.desc_parameter)}
+    return names
 
 
 def link_names(app: Sphinx, doctree: nodes.document, docname: str) -> None:
@@ -61,11 +72,11 @@ def link_names(app: Sphinx, doctree: nodes.document, docname: str) -> None:
     for name, entry in entries.items():
         if not entry.aliased and docname.startswith("docs/reference/"):
             parts = name.split(".")
-            for ending in {parts[-1], ".".join(parts[-2:])} - _described:
+            for ending in {parts[-1], ".".join(parts[-2:])}:
                 by_ending[ending].append(name)
     for code in list(doctree.findall(nodes.literal)):
         match = re.fullmatch(r"([\w.]+)(\(.*\))?", code.astext())
-        if not match or isinstance(code.parent, nodes.reference | nodes.title):
+        if not match or isinstance(code.parent, nodes.reference | nodes.title) or match[1] in arguments_around(code):
             continue
         name = re.sub(r"^net\.", "analognn.Network.", re.sub(r"^ann\.", "analognn.", match[1]))
         if len(meanings := by_ending[name]) == 1 and ("." in name or meanings[0] in PUBLIC or name[0].isupper()):
@@ -77,6 +88,6 @@ def link_names(app: Sphinx, doctree: nodes.document, docname: str) -> None:
 def setup(app: Sphinx) -> None:
     app.connect("source-read", append_commands)
     app.connect("autodoc-process-bases", show_public_base)
-    app.connect("autodoc-process-docstring", note_arguments, priority=400)  # before napoleon rewrites the sections
+    app.connect("autodoc-process-signature", tidy_signature)
     app.connect("doctree-read", tidy_entries)
     app.connect("doctree-resolved", link_names)

@@ -46,8 +46,8 @@ def adapt(
         progress: Whether to show a progress bar.
 
     Returns:
-        A report, which prints as a table. `before` and `after` are the divergence or the metric with calibration alone
-        and at the end, `remedies` has a row for each that was tried, and `analog_share` is that of `net.summary()`.
+        An `AdaptReport`, which prints as a table. It has the divergence or the metric with calibration alone and at the
+        end, and a row for each remedy that was tried.
 
     Raises:
         TypeError: `batches` is a single batch, a batch does not fit the model, or `metric` does not give one number.

@@ -75,8 +75,8 @@ def search(
         progress: Whether to show a progress bar.
 
     Returns:
-        A `Front`, which prints as a table. It is a list of `DesignPoint`s, the cheapest first. Each has its `metric`,
-        `energy` and `settings`, and the methods `apply(net)` and `save(path)`.
+        A `Front`, which prints as a table. It is a list with a `DesignPoint` for each design, the cheapest first. Each
+        has its `metric`, `energy` and `settings`, and the methods `apply(net)` and `save(path)`.
 
     Raises:
         ImportError: Optuna is not installed.
