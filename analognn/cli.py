@@ -74,7 +74,9 @@ def _root(
 
 @app.command()
 def train(
-    file: Annotated[Path | None, Argument(metavar="EXPERIMENT.toml", help="Flags override it.")] = None,
+    file: Annotated[
+        Path | None, Argument(metavar="EXPERIMENT.toml", help="A file of settings. Flags override it.")
+    ] = None,
     data: Annotated[
         str | None, Option(metavar="NAME", help=f"{', '.join(DATA_SETS)}, or a folder of images. Default: digits.")
     ] = None,
@@ -85,8 +87,14 @@ def train(
     hardware: Annotated[
         str | None, Option(metavar="NAME", help=f"{', '.join(HARDWARE)}. Default: signal-chain.")
     ] = None,
-    epochs: Annotated[int | None, Option(metavar="N", min=1, help="Default: 10, and 30 for the digits.")] = None,
-    seed: Annotated[int | None, Option(metavar="N", min=0, help="Default: 0.")] = None,
+    epochs: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Passes over the training images. Default: 10, and 30 for the digits."),
+    ] = None,
+    seed: Annotated[
+        int | None,
+        Option(metavar="N", min=0, help="Picks the weights, the batches, the noise and the chip. Default: 0."),
+    ] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="The run's folder. Default: a new one in ./runs.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue from the last checkpoint, if there is one.")] = False,
     start_from: Annotated[
@@ -157,7 +165,9 @@ def sweep(
 @app.command()
 def report(
     folder: Annotated[Path, Argument(metavar="RUN_DIR", help="The folder that `analognn train` wrote.")],
-    out: Annotated[Path | None, Option(metavar="FILE", help="Default: report.html in the run's folder.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="The page. Default: report.html in the run's folder.")
+    ] = None,
 ) -> None:
     """Write one web page for a run: curves, cost, layer table, sensitivity and both graphs."""
     with _plain_errors():
