@@ -30,6 +30,11 @@ def nearest(word: str, names: Iterable[str]) -> str:
     return f"Nearest: {quoted(close)}. " if (close := closest(word, names, 3, 0)) else ""
 
 
+def printable(text: str) -> str:
+    """Control characters and lone surrogates are written out, as XML and UTF-8 cannot hold them."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def in_units(value: float, unit: str) -> str:
     """Four digits, with an SI prefix."""
     if not 1e-18 <= value < 1e3:

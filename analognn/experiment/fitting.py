@@ -9,9 +9,9 @@ from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from analognn import graph
+from analognn._progress import tqdm
 from analognn._requirements import one_of
 from analognn.experiment import loop, start
 from analognn.experiment.data.split import Data

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 import analognn
+from analognn._progress import tqdm
 from analognn.experiment import chips, loop, start
 from analognn.experiment.checkpoint import Checkpoint, restore
 from analognn.experiment.config import Experiment, TrainingTable

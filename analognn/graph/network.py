@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import analognn
+from analognn._display import shortened
 from analognn._torch_private import FSDP_MARK, MODULE_INTERNALS, children_by_name, outside_compiler, share_state
 from analognn.graph import apply_edits
 from analognn.graph.edit.conversion import Conversion
@@ -129,6 +130,13 @@ class Network(nn.Module):
             1.0
         """
         return summarise(self._planner.example_plan(), self._planner.obstacle())
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        try:
+            summary = self.summary()
+        except Exception as error:  # a cell that ends in `net.eval()` has not asked for a summary, and must not fail
+            return {"text/plain": shortened(f"{self!r}\n\nThere is no summary: {error}")}
+        return {"text/plain": shortened(summary), "text/html": summary._repr_html_()}
 
     def splice(self, site: Site, *modules: nn.Module) -> Handle:
         """Insert modules on edges of the forward or the backward graph.

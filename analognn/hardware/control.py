@@ -191,7 +191,7 @@ def evaluate_chips(
         >>> [(row["seed"], row["age"]) for row in rows]
         [(0, 0.0), (0, 3600.0), (1, 0.0), (1, 3600.0)]
     """
-    from tqdm.auto import tqdm
+    from analognn._progress import tqdm
 
     if isinstance(chips, bool) or not isinstance(chips, numbers.Integral | Iterable):
         raise TypeError(f"chips is {chips!r}. Give the number of chips, or a list of their seeds.")

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Sequence
 
+from analognn._wording import printable
 from analognn.analysis.drawing.folding import Node, View
 
 MAX_NODES = 3000  # in one view
@@ -30,11 +31,6 @@ _SHAPES = {"block": "box3d", "parameter": "note", "buffer": "note", "stop": "oct
 
 class LayoutError(RuntimeError):
     """Graphviz is missing, or gave up."""
-
-
-def printable(text: str) -> str:
-    """Control characters and lone surrogates are written out, as XML and UTF-8 cannot hold them."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def _literal(*lines: str, limit: int = _LINE) -> str:

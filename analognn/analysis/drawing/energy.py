@@ -6,8 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from analognn._wording import in_units
-from analognn.analysis.drawing.dot import printable
+from analognn._wording import in_units, printable
 from analognn.hardware import Cost
 
 if TYPE_CHECKING:

@@ -11,9 +11,11 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from analognn._wording import printable
 from analognn.analysis.drawing import dot, energy
 from analognn.analysis.drawing.energy import Marker
 from analognn.analysis.drawing.folding import View, views
+from analognn.analysis.drawing.framing import WebPage
 from analognn.hardware import Cost, Front
 
 Data = dict[str, Any]
@@ -34,7 +36,7 @@ def render(
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "templates"), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
-    environment.finalize = lambda value: dot.printable(value) if type(value) is str else value
+    environment.finalize = lambda value: printable(value) if type(value) is str else value
     environment.filters |= {"number": _number, "numbers": _numbers, "bars": _bars}
     context: Data = {"title": title, "step": step, "run": run, "layers": layers, "ranking": ranking, "notes": notes}
     if step is not None:
@@ -50,7 +52,7 @@ def render(
         fronts = {"searched": front.points, "the same in all layers": front.uniform, "as given": [front.original]}
         series = {name: [Marker(one.energy, one.metric, one.std) for one in points] for name, points in fronts.items()}
         context |= {"front": front, "front_picture": _svg(energy.against_energy(series, "Metric", steps=True))}
-    return environment.get_template("page.html").render(context)
+    return WebPage(environment.get_template("page.html").render(context))
 
 
 def _beside_digital(run: Data, cost: Cost, ranking: Data | None) -> dict[str, list[Marker]]:

@@ -43,7 +43,7 @@ class Picture:
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
         try:
-            return {"image/svg+xml": self.to_svg()}
+            return {"image/svg+xml": self.to_svg(), "text/plain": f"<Picture of {len(self._view.nodes)} nodes>"}
         except dot.LayoutError as error:
             return {"text/plain": str(error)}
 

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from analognn.analysis.drawing.dot import printable
+from analognn._wording import printable
 from analognn.analysis.drawing.folding import with_open_chips
 from analognn.analysis.to_json import graph_data
 from analognn.graph import Network

@@ -43,7 +43,7 @@ def draw_tiles(net: nn.Module, layer: str) -> Figure:
         >>> net = ann.convert(model, ann.hardware.Crossbar(rows=2), x)
         >>> ann.analysis.draw_tiles(net, "0").savefig("tiles.png")
     """
-    from matplotlib.figure import Figure
+    from analognn.analysis.drawing.figure import NotebookFigure
 
     layers = crossbar_layers(net, "draw_tiles", None)
     if layer not in layers:
@@ -57,7 +57,7 @@ def draw_tiles(net: nn.Module, layer: str) -> Figure:
         error = held + module.mapping.recombination(*module.hardware.window)[1] - weights
         error = torch.where(weights < 0, -error, error).float().cpu()
 
-    figure = Figure(figsize=(11, 5), layout="constrained")
+    figure = NotebookFigure(figsize=(11, 5), layout="constrained")
     size = error.norm() / weights.norm().cpu()
     panels = {
         "Weight": (weights.float().cpu(), 1.0),

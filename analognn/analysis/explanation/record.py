@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+from analognn.analysis.drawing.framing import WebPage
 from analognn.analysis.probing import Readings
 from analognn.analysis.to_json import graph_data, to_plain
 from analognn.graph import GraphError, Site
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     import networkx as nx
 
 FORMAT = 1
+_MAX_SHOWN = 400  # nodes of the forward graph, up to which a notebook shows the page
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,6 +114,11 @@ class Explanation:
     def __repr__(self) -> str:
         loss = "forward only" if self.loss is None else f"loss {self.loss:.6g}"
         return f"<Explanation: {loss}, {len(self.values)} values, {len(self.backward)} backward steps>"
+
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> dict[str, str]:
+        if len(self.forward_graph) <= _MAX_SHOWN and (frame := WebPage(self.to_html())._repr_html_()):
+            return {"text/plain": repr(self), "text/html": frame}
+        return {"text/plain": f"{self!r}\nIts page is too large for a notebook. Write to_html() to a file."}
 
     @property
     def sites(self) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from analognn._display import Part, Table, Tabular
 from analognn._torch_private import in_backward
 from analognn.analysis.grouping import EffectTallies, Layers
 from analognn.analysis.isolation import untouched
@@ -34,8 +35,8 @@ class LayerQuality:
     gradient_cosine: float | None  # between its parameters' gradient and the digital model's
 
 
-@dataclass(frozen=True, eq=False)
-class Diagnosis:
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis(Tabular):
     """How far each layer is from the digital one, from `diagnose`.
 
     Each row of `layers` has a layer's signal-to-noise ratios in dB, its effective bits, the share of its values that
@@ -71,13 +72,13 @@ class Diagnosis:
         figures = to_plain({"layers": self.layers, "snr_db": self.snr_db, "clipped": self.clipped})
         return figures | {"weakest": self.weakest and self.weakest.layer, "verdict": self.verdict}
 
-    def __repr__(self) -> str:
-        from tabulate import tabulate
-
+    def _parts(self) -> list[Part]:
         headers = "layer", "SNR, dB", "own SNR, dB", "bits", "clipped", "by", "gradient cosine"
         formats = "", ".1f", ".1f", ".1f", ".1%", "", ".3f"
-        table = tabulate(list(map(astuple, self.layers)), headers, floatfmt=formats, disable_numparse=[0, 5])
-        return f"{table}\n\n{self.verdict}" if self.layers else self.verdict
+        weakest = self.weakest
+        marked = next((at for at, row in enumerate(self.layers) if row is weakest), None)
+        table = Table(headers, list(map(astuple, self.layers)), formats, marked)
+        return [table, self.verdict] if self.layers else [self.verdict]
 
 
 def diagnose(net: Network, loss_fn: LossFunction | None, args: Any, kwargs: dict[str, Any] | None = None) -> Diagnosis:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from dataclasses import astuple, dataclass
 from typing import Any, Literal
 
-from tqdm.auto import tqdm
-
+from analognn._display import Part, Table, Tabular
+from analognn._progress import tqdm
 from analognn.analysis.isolation import untouched
 from analognn.analysis.layers.switches import EffectSwitches, LayerSwitches
 from analognn.analysis.to_json import to_plain
@@ -15,8 +15,8 @@ from analognn.graph import GraphError, Network
 from analognn.hardware.searching.ranking import LayerCost, rank
 
 
-@dataclass(frozen=True)
-class Ranking:
+@dataclass(frozen=True, repr=False)
+class Ranking(Tabular):
     """What each layer's hardware costs, from `sensitivity`, in the units of its metric.
 
     `digital` and `analog` are the metric with every layer so. `layers` has a row for each, the costliest first. If
@@ -48,14 +48,13 @@ class Ranking:
     def to_dict(self) -> dict[str, Any]:
         return to_plain(self) | {"verdict": self.verdict}
 
-    def __repr__(self) -> str:
-        from tabulate import tabulate
-
+    def _parts(self) -> list[Part]:
         headers = "layer", "cost", "only it analog", "only it digital"
         if self.by == "effect":
             headers = "effect", "cost", "only it on", "only it off"
-        table = tabulate(list(map(astuple, self.layers)), headers, floatfmt=".4f", disable_numparse=[0])
-        return f"{table}\n\nAll digital: {self.digital:.4f}. All analog: {self.analog:.4f}. {self.note}".rstrip()
+        marked = 0 if self.layers and self.layers[0].cost > 0 else None
+        table = Table(headers, list(map(astuple, self.layers)), ("", ".4f", ".4f", ".4f"), marked)
+        return [table, f"All digital: {self.digital:.4f}. All analog: {self.analog:.4f}. {self.note}".rstrip()]
 
 
 def sensitivity(

@@ -25,6 +25,9 @@ class Split:
     black: float = 0.0  # what the pixel value 0 maps to
     rows: Tensor | None = None  # the images that a subset keeps
 
+    def __repr__(self) -> str:
+        return f"<Split of {len(self):,} images>"
+
     def __len__(self) -> int:
         return len(self.labels if self.rows is None else self.rows)
 
@@ -62,6 +65,10 @@ class Data:
     train: Split
     test: Split
     classes: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self.train):,} training and {len(self.test):,} test images"
+        return f"<Data {self.name!r}: {sizes} in {len(self.classes)} classes>"
 
     @property
     def shape(self) -> tuple[int, ...]:

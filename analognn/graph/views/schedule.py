@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from torch import nn
 
+from analognn._display import shortened
 from analognn.graph.edit.mapped_layer import MappedLayer
 from analognn.graph.engines.plan import Plan
 from analognn.graph.lower.context import ProgramContext
@@ -24,6 +26,9 @@ class Schedule(tuple[str, ...]):
 
     def __repr__(self) -> str:
         return "\n  ".join([self.title, *(line.replace("\n", "\n      ") for line in self)])
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(shortened(repr(self)))
 
 
 def schedule_of(plan: Plan, engine: str, obstacle: Obstacle | None) -> Schedule:

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from torch import nn
 
+from analognn._display import Part, Table, Tabular, as_text
 from analognn.graph.chip import LayerFacts
 from analognn.graph.edit.conversion import Conversion
 from analognn.graph.edit.kinds import Detach, Route, Rule, Splice
@@ -18,18 +19,17 @@ from analognn.graph.recording.trace import ModuleCall
 from analognn.graph.views.networkx_graphs import describe, hardware_of
 
 
-class Summary(str):
+class Summary(Tabular, str):
     """A table that shows as one at the prompt. `analog_share` is the fraction of multiply-accumulates on chips."""
 
     analog_share: float
+    _shown: tuple[Part, ...] = ()  # an older pickle has only the text
 
-    def __repr__(self) -> str:
-        return str(self)
+    def _parts(self) -> tuple[Part, ...]:
+        return self._shown or (str(self),)
 
 
 def summarise(plan: Plan, obstacle: Obstacle | None) -> Summary:
-    from tabulate import tabulate
-
     program, trace = plan.program, plan.program.trace
     kinds: dict[str, str] = {}
     chips: dict[str, str] = {}
@@ -65,8 +65,7 @@ def summarise(plan: Plan, obstacle: Obstacle | None) -> Summary:
     for row in {**kinds, **chips, **edits, **notes}:
         layout = layouts[row] if row in chips else ("", "", "") if chips else ()
         rows.append((row, kinds.get(row, ""), chips.get(row, ""), *layout, *map("\n".join, (edits[row], notes[row]))))
-    lines = [tabulate(rows, headers, disable_numparse=True), ""]
-    lines += sorted({repr(hardware) for step in program.steps for hardware in hardware_of(step).values()})
+    lines = sorted({repr(hardware) for step in program.steps for hardware in hardware_of(step).values()})
     share = analog / total if total else 0.0
     shown = f"{min(share, 0.999):.1%}" if analog < total else f"{share:.1%}"  # never round up to all
     lines.append(f"Analog multiply-accumulates: {shown} ({analog:,} of {total:,} for the recorded input).")
@@ -77,8 +76,9 @@ def summarise(plan: Plan, obstacle: Obstacle | None) -> Summary:
         lines.append(f"The model's own code runs, with the edits applied as it goes, because {obstacle}.")
     elif plan.why_stepwise is not None:
         lines.append(f"Runs on the stepwise engine, because {plan.why_stepwise}.")
-    summary = Summary("\n".join(lines))
-    summary.analog_share = share
+    parts = Table(headers, rows), "\n".join(lines)
+    summary = Summary(as_text(parts))
+    summary.analog_share, summary._shown = share, parts
     return summary
 
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from analognn._display import Part, Table, Tabular
 from analognn._wording import in_units, quoted
 from analognn.hardware.technology import Technology
 from analognn.hardware.technology.estimate import DIGITAL
@@ -19,8 +20,8 @@ _ALWAYS_LEFT_OUT = (
 )
 
 
-@dataclass(frozen=True)
-class Cost:
+@dataclass(frozen=True, repr=False)
+class Cost(Tabular):
     """The energy, latency and area of one call of a network, from `cost`. It prints as a table.
 
     A figure that depends on a layer without a cost model is NaN.
@@ -204,12 +205,9 @@ class Cost:
             lines.append(allowance_remark(technology))
         return [*lines, overhead_remark(technology)]
 
-    def __repr__(self) -> str:
-        from tabulate import tabulate
-
-        tables = (rows for rows in self.tables().values() if len(rows) > 1)
-        texts = [tabulate(rows, "firstrow", disable_numparse=True) for rows in tables]
-        return "\n\n".join([*texts, "\n".join([self.verdict, *self.remarks])])
+    def _parts(self) -> list[Part]:
+        tables = [Table(headers, rows) for headers, *rows in self.tables().values() if rows]
+        return [*tables, "\n".join([self.verdict, *self.remarks])]
 
 
 def allowance_remark(technology: Technology) -> str:

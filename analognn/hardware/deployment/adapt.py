@@ -60,7 +60,7 @@ def adapt(
         >>> report.after < report.before / 2
         True
     """
-    from tqdm.auto import tqdm
+    from analognn._progress import tqdm
 
     conversions = conversions_of(net, "adapt")
     if metric is not None and not callable(metric):

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
+from analognn._display import Part, Table, Tabular
+
 
 class RemedyTrial(NamedTuple):
     remedy: str
@@ -13,8 +15,8 @@ class RemedyTrial(NamedTuple):
     kept: bool
 
 
-@dataclass(frozen=True)
-class AdaptReport:
+@dataclass(frozen=True, repr=False)
+class AdaptReport(Tabular):
     """Each row compares two trials that differ in one remedy, and have all those that were on at that time."""
 
     measure: str  # "KL divergence", "relative error" or "metric"
@@ -26,14 +28,11 @@ class AdaptReport:
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"remedies": [trial._asdict() for trial in self.remedies]}
 
-    def __repr__(self) -> str:
-        from tabulate import tabulate
-
+    def _parts(self) -> list[Part]:
         rows = [(*trial[:3], "yes" if trial.kept else "no") for trial in self.remedies]
-        table = tabulate(rows, ("remedy", "without it", "with it", "kept"), floatfmt=".4g")
+        table = Table(("remedy", "without it", "with it", "kept"), rows, ("", ".4g", ".4g", ""))
         what = "The metric" if self.measure == "metric" else f"The {self.measure} from the digital model's output"
-        lines = [table, ""] if rows else []
-        lines.append(f"{what} is {self.after:.4g}. With calibration alone it was {self.before:.4g}.")
+        lines = [f"{what} is {self.after:.4g}. With calibration alone it was {self.before:.4g}."]
         if self.analog_share is not None:
             lines.append(f"Analog multiply-accumulates: {self.analog_share:.1%}.")
-        return "\n".join(lines)
+        return [table, "\n".join(lines)] if rows else ["\n".join(lines)]

@@ -93,7 +93,7 @@ def search(
         >>> front = ann.hardware.search(net, metric, x, {"adc_bits": [4, 6, 8]}, trials=5, progress=False)
         >>> net = front[-1].apply(net)
     """
-    from tqdm.auto import tqdm
+    from analognn._progress import tqdm
 
     planner_of(net).follow_model()
     conversions_of(net, "search")

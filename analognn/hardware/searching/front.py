@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from analognn._display import Part, Table, Tabular
 from analognn._wording import in_units
 from analognn.hardware.costs.record import allowance_remark, overhead_remark
 from analognn.hardware.searching.point import DesignPoint
@@ -16,8 +17,8 @@ from analognn.hardware.technology import Technology
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Front(Sequence[DesignPoint]):
+@dataclass(frozen=True, repr=False)
+class Front(Tabular, Sequence[DesignPoint]):
     """The designs from `search` that no other beats in both metric and energy, as a list with the cheapest first.
 
     It prints as a table, and `ann.analysis.report` draws it. All figures are those of the final scoring.
@@ -101,10 +102,9 @@ class Front(Sequence[DesignPoint]):
         others = {"trials": self.trials, "chips": list(self.chips), "remarks": self.remarks}
         return points | {"original": self.original.to_dict(), "technology": self.technology.to_dict()} | others
 
-    def __repr__(self) -> str:
-        from tabulate import tabulate
-
-        return "\n".join([tabulate(self.table(), "firstrow", disable_numparse=True), "", *self.remarks])
+    def _parts(self) -> list[Part]:
+        headers, *rows = self.table()
+        return [Table(headers, rows), "\n".join(self.remarks)]
 
 
 def unbeaten(things: Iterable[T], figures: Callable[[T], Any]) -> list[T]:
