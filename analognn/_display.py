@@ -11,8 +11,9 @@ from analognn._wording import printable
 MAX_ROWS = 40  # of a table or a text in a notebook
 MAX_CHARACTERS = 1000  # of a cell or a line there
 
-# The theme gives all other colours. This one is translucent, so that it suits light and dark ones.
+# The theme gives all other colours. These are translucent, so that they suit light and dark ones.
 _MARKED = "background-color: rgba(255, 110, 40, 0.25); font-weight: bold"
+_REMARK = "margin: 0; padding: 0.15em 0.7em; border-left: 3px solid rgba(128, 128, 128, 0.4); font-size: 0.9em"
 _SHORTENED = "This is shortened. To see all of it, print the result, or a network's summary()."
 
 
@@ -80,7 +81,7 @@ def _table_html(table: Table) -> str:
         return f'<tr style="{style}">{"".join(shown)}</tr>' if style else f"<tr>{''.join(shown)}</tr>"
 
     rows = "".join(line("td", row, _MARKED if at == table.marked else "") for at, row in enumerate(table.rows))
-    whole = f'<table style="margin-left: 0"><thead>{line("th", table.headers)}</thead><tbody>{rows}</tbody></table>'
+    whole = f'<table style="margin: 0 0 0.7em"><thead>{line("th", table.headers)}</thead><tbody>{rows}</tbody></table>'
     return f'<div style="overflow-x: auto">{whole}</div>'
 
 
@@ -89,7 +90,7 @@ def _cell_text(cell: Any, number_format: str) -> str:
 
 
 def _lines_html(text: str) -> str:
-    return "".join(f'<p style="margin: 0.3em 0">{_escaped(line)}</p>' for line in text.split("\n"))
+    return "".join(f'<p style="{_REMARK}">{_escaped(line)}</p>' for line in text.split("\n"))
 
 
 def _escaped(text: str) -> str:
