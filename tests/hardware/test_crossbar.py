@@ -249,6 +249,17 @@ def test_tile_sizes_and_compensation_change_an_aged_chip(kind, change):
     assert not torch.allclose(*results, atol=1e-4)
 
 
+@pytest.mark.parametrize("bits", [8, 4, 3])
+def test_a_compensation_that_its_adc_has_misled_is_told(bits, recwarn):
+    layer, x = nn.Linear(64, 64, bias=False), torch.rand(64, 64)
+    net = ann.convert(layer, Crossbar(adc_bits=bits), x).eval()
+    new = net(x).norm()
+    drift(net, 31_536_000)
+    strength = net(x).norm() / new
+    assert ["too coarse for them" in str(one.message) for one in recwarn] == [True] * (bits < 8)
+    assert (0.9 < strength < 1.1) == (bits == 8)
+
+
 def test_the_engines_draw_the_same_noise_and_fused_loops_agree_with_torch():
     model, x = nn.Sequential(nn.Linear(20, 9), nn.Tanh(), nn.Linear(9, 3)), torch.randn(7, 20)
     net, results = ann.convert(model, Crossbar(rows=8), x), []

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from analognn.graph import Product
+from analognn.hardware.crossbar.circuit.compensation import compensation
 from analognn.hardware.crossbar.circuit.tile_cost import row_conductances
 from analognn.hardware.crossbar.circuit.wires import ArrayGrid
 from analognn.hardware.crossbar.devices import PCM, MeasuredDevice, ReRAM
 from analognn.hardware.crossbar.mapping import WeightMapping
 from analognn.hardware.statistics import wide
 from analognn.hardware.tiles import Tiles, cut
-from analognn.kernels import noise_scope, straight_through
+from analognn.kernels import straight_through
 from analognn.kernels.ir.loop import MAX_ELEMENTS
 from analognn.kernels.rng.draws import draw_from
 
@@ -61,8 +62,7 @@ def program_tiles(layer: CrossbarLayer, matrix: Tensor, tiles: Tiles) -> Program
         for weights, (held, slice_scales) in zip(aged, slices, strict=True):
             scale = slice_scales[:, index, None]
             if compensates:
-                was = _strength(layer, fresh.pop(0), index, new, tiles.product)
-                scale *= was / _strength(layer, weights, index, now, tiles.product)
+                scale *= compensation(layer, fresh.pop(0), weights, index, tiles.product)
             held.narrow(1, start, tile.shape[1]).copy_(weights.mul_(scale))
     return ProgrammedTiles(slices, torch.cat(rows, 1), {})
 
@@ -167,17 +167,3 @@ def _raised(chip: Any, targets: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
         raised = (targets.detach() / shares).clamp_max(chip.window[1])
     # A device at the top of its window keeps its gradient, or a column's largest weight could never shrink.
     return straight_through(raised, targets / shares), shares
-
-
-def _strength(layer: CrossbarLayer, weights: Tensor, index: int, age: float, product: Product) -> Tensor:
-    """For each output, the mean magnitude that its tile reads out when the rows are driven one at a time.
-
-    Only the standard tile reads it through its noise and ADC. With an offset or slices, one device is far less than a
-    step of the ADC, and a table has no level at zero. Such a chip would drive many rows at once, and resolve the mean.
-    """
-    readings, operands = layer.array.probe(layer.needs, weights)
-    if layer.outputs is not None and layer.mapping.is_direct and layer.hardware.adc is None:
-        with noise_scope(layer.key(f"tile {index}: probe at {float(age)}")):
-            readings = layer.outputs(readings, unit=weights.new_ones(()), **operands)
-    parts = readings.abs().mean(0).split(layer.columns_of_tiles(product))
-    return torch.cat([part.mean().expand(len(part)) for part in parts]).clamp_min(1e-4)[:, None]
