@@ -1,4 +1,4 @@
-"""Train a small convolutional network on asymmetric devices, by pulsed SGD and by three methods that mend it.
+"""Train a small convolutional network on asymmetric devices, by pulsed SGD and by three methods made for them.
 
 python examples/train_on_chip.py --data mnist --data-dir DATA --images 10000 --epochs 3 --seeds 3
 """

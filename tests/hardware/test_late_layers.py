@@ -13,7 +13,7 @@ from analognn.graph import converted_layers
 from analognn.hardware import Crossbar, ReRAM, SignalChain, calibrate, configure, drift, evaluate_chips, program
 from analognn.kernels import use_backend
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*ran for the first time")
+pytestmark = pytest.mark.filterwarnings("ignore:.*ran for the first time", "ignore:Drift compensation multiplies")
 X = torch.randn(60, 6, generator=torch.Generator().manual_seed(0))
 ONE = X[:1]
 

@@ -75,6 +75,7 @@ def test_the_ranking_is_that_of_sensitivity_and_leads_the_first_mixed_candidate(
     assert front.ranking == ann.analysis.sensitivity(net, closeness, progress=False).layers
 
 
+@pytest.mark.filterwarnings("ignore:Drift compensation multiplies")  # some candidates have an ADC of 3 bits
 def test_the_front_is_scored_on_other_chips_at_the_same_age_and_nothing_changes(capsys):
     net, seen = ann.convert(mlp(), Crossbar(), X), set()
     calibrate(net, [3 * X], adc=True)

@@ -24,15 +24,15 @@ def compensation(layer: CrossbarLayer, fresh: Tensor, aged: Tensor, index: int, 
         _strength(layer, weights, index, age, product)
         for weights, age in ((fresh, layer.earliest_age), (aged, layer.age))
     )
-    factor, host = was / now, current_host.get()
-    if layer.hardware.adc_bits and host is not None and "compensation" not in host.said and not aged.is_meta:
+    factor, host, topic = was / now, current_host.get(), f"compensation with {layer.hardware.adc_bits} bits"
+    if layer.hardware.adc_bits and host is not None and topic not in host.said and not aged.is_meta:
         due = _mean_magnitude(layer, fresh.T, product) / _mean_magnitude(layer, aged.T, product)
-        error = torch.where(was > _FAINTEST, factor / due, due).argmax()
-        if factor[error] > _FAR * due[error] or (was[error] <= _FAINTEST and due[error] > _FAR):
-            host.said.add("compensation")
+        worst = torch.where(was > _FAINTEST, factor / due, due).argmax()
+        if factor[worst] > _FAR * due[worst] or (was[worst] <= _FAINTEST and due[worst] > _FAR):
+            host.said.add(topic)
             warn(
-                f'Drift compensation multiplies a tile of "{display(layer.name)}" by {factor[error].item():.3g}, where '
-                f"{due[error].item():.3g} would undo the drift. It reads single weights, and an ADC of "
+                f'Drift compensation multiplies a tile of "{display(layer.name)}" by {factor[worst].item():.3g}, where '
+                f"{due[worst].item():.3g} would undo the drift. It reads single weights, and an ADC of "
                 f"{layer.hardware.adc_bits} bits up to {layer.hardware.out_bound:g} is too coarse for them. Raise "
                 "adc_bits, lower out_bound, or pass drift_compensation=False."
             )
