@@ -37,7 +37,7 @@ CASES = {
 LR, BATCH = 1e-4, 64
 BACKPROPAGATION, ALIGNMENT, DIRECT = "Backpropagation", "Feedback alignment", "Direct feedback alignment"
 METHODS = {"backpropagation": BACKPROPAGATION, "feedback": ALIGNMENT, "direct": DIRECT}
-# Second-hand: these are from another reader's notes on the paper.
+# Second-hand: these are from public notes on the paper, and not from the paper itself.
 PUBLISHED_TEST_ERRORS = {BACKPROPAGATION: 1.60, ALIGNMENT: 1.64, DIRECT: 1.74}
 
 

@@ -102,6 +102,6 @@ def _warn_if_far(net: nn.Module, batch: Any) -> None:
         warn(
             f"On its chip, this network is far from the digital model: the {digital.measure} of its output on the "
             f'first batch is {whole.value:.3g}. The worst layer is "{display(name)}", which has an error of '
-            f"{error:.0%} by itself. Call ann.hardware.adapt(net, batches), train on the chip, or leave that layer "
+            f"{error:.0%} by itself. Call ann.hardware.adapt(net, batches), train for the chip, or leave that layer "
             "digital with skip=."
         )

@@ -79,7 +79,7 @@ def test_fitting_the_adc_rescues_a_layer_of_signs_and_is_saved(input_range):
         with torch.no_grad(), ann.noise_key(0):
             return (net(x) - net.source(x)).norm() / net.source(x).norm()
 
-    with pytest.warns(UserWarning, match="far from the digital"):
+    with pytest.warns(UserWarning, match="far from the digital.*train for the chip"):
         calibrate(net, [x])
     assert error(net) > 0.65 and bound_of(net) == 10
     unfitted = copy.deepcopy(net.state_dict())
