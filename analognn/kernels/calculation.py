@@ -42,7 +42,10 @@ class Calculation:
         self._known: dict[tuple[object, ...], list[_Known]] = {}
 
     def __call__(self, *tensors: Tensor, numbers: Sequence[float] = (), update: bool = False) -> list[Tensor]:
-        """With `update`, the last result is written to the last tensor, which must have its shape."""
+        """With `update`, the last result is written to the last tensor, which must have its shape.
+
+        A tensor that is given twice takes the slow way of a first call each time, so `detach` one of them.
+        """
         lead, place = tensors[0], (tensors[0].numel(), len(tensors), update, context.chosen)
         for known in self._known.get(place, ()):
             if known.fits(*tensors):

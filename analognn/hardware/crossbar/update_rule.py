@@ -61,7 +61,8 @@ class UpdateRule(Part):
         before, self._peaks = self._peaks, None
         if before is None or before.device != weight.device:
             return
-        _limited(weight, before.view(-1, *[1] * (weight.ndim - 1)), *_typical_size(weight), weight, update=True)
+        before = before.view(-1, *[1] * (weight.ndim - 1))
+        _limited(weight.detach(), before, *_typical_size(weight), weight, update=True)
 
 
 @Calculation
