@@ -69,7 +69,8 @@ def setting(
     metadata |= {"acts_through": acts_through, "idle": idle, "role": role}
     if off is not dataclasses.MISSING:
         metadata["off"] = off
-    return dataclasses.field(default=default, metadata=metadata, kw_only=kw_only)
+    by_name: Any = kw_only or dataclasses.MISSING  # False would overrule a class that takes all its settings by name
+    return dataclasses.field(default=default, metadata=metadata, kw_only=by_name)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,9 +8,14 @@ import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
 
-from analognn.hardware import PCM, Crossbar, Description, MeasuredDevice, ReRAM
+from analognn.hardware import PCM, Crossbar, Description, MeasuredDevice, MZIMesh, ReRAM, RingBank
 
 TABLE = MeasuredDevice([2, 10, 50], [0.1, 0.5, 0.3])
+
+
+def test_a_photonic_core_takes_its_own_settings_by_position_and_its_detector_s_by_name():
+    assert MZIMesh(8, 6) == MZIMesh(size=8, phase_bits=6)
+    assert RingBank(4, 0.9) == RingBank(size=4, self_coupling=0.9)
 
 
 def test_the_defaults_are_the_standard_tile():
