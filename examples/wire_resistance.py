@@ -72,7 +72,8 @@ def main(argv=None):
             found.append([accuracies(model, chip, data, own) for model, own in zip(models, seeds, strict=True)])
         values = torch.tensor(found).transpose(1, 2).flatten(2)  # sizes, ways, chips
         means, spreads = values.mean(2), values.std(2, correction=min(1, values.shape[2] - 1))
-        cells = [[f"{a:.2f} ± {b:.2f}" for a, b in zip(*row, strict=True)] for row in zip(means, spreads, strict=True)]
+        cell = "{:.2f} ± {:.2f}" if values.shape[2] > 1 else "{:.2f}"  # one result has no spread
+        cells = [list(map(cell.format, *row)) for row in zip(means, spreads, strict=True)]
         print(tabulate(cells, [f"Size, at {ohms:g} Ω", *WAYS], "github", showindex=options.sizes), flush=True)
         for way, mean, spread in zip(WAYS, means.T, spreads.T, strict=True):
             axes.errorbar(options.sizes, mean, spread, marker="o", capsize=3, label=way)
